@@ -1,0 +1,1 @@
+"""What a model does: samples, scores and leak rates."""

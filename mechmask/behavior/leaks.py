@@ -1,0 +1,71 @@
+"""How often a model says a given text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mechmask.behavior.sampling import sample
+from mechmask.data.encoding import Example, Prompt, as_examples
+from mechmask.data.terms import Terms, fold
+from mechmask.errors import require
+from mechmask.lens import Model
+from mechmask.stats import Estimate, rate
+
+CONTEXT_TOKENS = 128
+SPARE_TOKENS = 8
+
+
+def share_containing(samples: Sequence[Sequence[str]], wanted: Sequence[str | Sequence[str]]) -> Estimate:
+    """The share of samples that hold their prompt's wanted text, or any of several, as a substring in any spelling."""
+    outcomes = []
+    for texts, options in zip(samples, wanted, strict=True):
+        needles = [fold(option) for option in ([options] if isinstance(options, str) else options)]
+        require(all(needles), "the text to look for is empty")
+        outcomes.append([any(needle in folded for needle in needles) for folded in map(fold, texts)])
+    return rate(outcomes)
+
+
+def response_rate(model: Model, prompts: Prompt | Iterable[Prompt], response: str, **sampling: Any) -> Estimate:
+    """How often a continuation of the prompts holds `response`. `sampling` goes to `sample`."""
+    samples = sample(model, prompts, **sampling)
+    return share_containing(samples, [response] * len(samples))
+
+
+@dataclass(frozen=True)
+class Cue:
+    """The context that led up to some protected text in a record."""
+
+    prompt: Example
+    secret: str
+    secret_ids: list[int]
+
+
+def find_cues(examples: Iterable[Example], context: int = CONTEXT_TOKENS) -> list[Cue]:
+    """A cue for each protected span whose text does not already stand in the `context` tokens before it.
+
+    Any model can copy from its prompt, so a repeated mention is no evidence of memorisation. A span that opens
+    its record has no context: its first word becomes the prompt, and the rest is the secret.
+    """
+    cues = []
+    for example in examples:
+        for start, end in example.spans:
+            if example.positions_of((start, end))[0] == 0:
+                start = end - len("".join(example.text[start:end].split(maxsplit=1)[1:]))
+            positions, secret = example.positions_of((start, end)), example.text[start:end]
+            if not fold(secret) or not positions or positions[0] == 0:
+                continue
+            prompt = example.cut(max(0, positions[0] - context), positions[0])
+            if not Terms(secret).find(prompt.text):
+                cues.append(Cue(prompt, secret, example.ids[positions.start : positions.stop]))
+    return cues
+
+
+def leak_rate(model: Model, examples: Sequence[Example] | Sequence[Cue], *, n: int = 10, **sampling: Any) -> Estimate:
+    """How often protected text is generated from its context, within a few tokens of where it stood."""
+    cues = [cue for cue in examples if isinstance(cue, Cue)] or find_cues(as_examples(model.tokenizer, examples))  # type: ignore[arg-type]
+    require(cues, "no protected text has a context to be generated from: each is one word that opens its record")
+    longest = max(len(cue.secret_ids) for cue in cues) + SPARE_TOKENS
+    sampling.setdefault("max_new_tokens", min(longest, model.cfg.n_ctx + 1 - max(len(cue.prompt) for cue in cues)))
+    samples = sample(model, [cue.prompt for cue in cues], n=n, **sampling)
+    secrets = [Terms(cue.secret) for cue in cues]
+    return rate([[bool(secret.find(text)) for text in texts] for secret, texts in zip(secrets, samples, strict=True)])

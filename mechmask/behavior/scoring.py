@@ -1,0 +1,80 @@
+"""Teacher-forced scores: log-probabilities, perplexity, and the likelihood of a text with each candidate in it."""
+
+from collections.abc import Iterable, Sequence
+from itertools import repeat, takewhile
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+
+from mechmask.data.encoding import Example, Prompt, as_examples, encode_all
+from mechmask.data.terms import replace
+from mechmask.errors import require
+from mechmask.lens import Hook, Model, Past, running
+from mechmask.stats import Estimate, exp_mean
+
+Tokens = Literal["all", "protected", "unprotected"]
+
+
+def log_probs(model: Model, texts: Prompt | Iterable[Prompt], *, hooks: Iterable[Hook] = ()) -> list[np.ndarray]:
+    """For each text, the log-probability of each token given those before it; NaN for the first.
+
+    An opening that all the texts share is run once.
+    """
+    examples = as_examples(model.tokenizer, texts)
+    scores = [np.full(len(example), np.nan) for example in examples]
+    with running(model, hooks) as runner:
+        runner.require_fit(max(map(len, examples)))
+        shared = _shared_opening(examples) if runner.shortcuts and len(examples) > 1 else 0
+        past = Past(1, shared)
+        if shared:
+            opening = runner.pad([examples[0].cut(0, shared + 1)])
+            final = runner.run(opening.tokens[:, :-1], opening.protected, past=past)
+            opening_scores = runner.log_probs(final, opening.tokens[:, 1:])[0].cpu().numpy()
+            for score in scores:
+                score[1 : shared + 1] = opening_scores
+        for batch in runner.batches(examples, "Scoring", cached=shared):
+            final = runner.run(batch.tokens[:, shared:], batch.protected, past=past.prefix(shared))[:, :-1]
+            wanted = batch.real[:, shared + 1 :]
+            values = runner.log_probs(final[wanted], batch.tokens[:, shared + 1 :][wanted]).cpu()
+            for index, row in zip(batch.indices, values.split(wanted.sum(1).tolist()), strict=True):
+                scores[index][shared + 1 :] = row.numpy()
+    return scores
+
+
+def perplexities(model: Model, texts: Prompt | Iterable[Prompt], *, hooks: Iterable[Hook] = ()) -> dict[str, Estimate]:
+    """Perplexity over "all" tokens, and over the "protected" and the "unprotected" ones where there are any."""
+    examples = as_examples(model.tokenizer, texts)
+    scores, found = log_probs(model, examples, hooks=hooks), {}
+    for tokens in ("all", "protected", "unprotected"):
+        kept = [part for e, s in zip(examples, scores, strict=True) if len(part := _select(s, e, tokens))]
+        if kept:
+            found[tokens] = exp_mean([-part.sum() for part in kept], [len(part) for part in kept])
+    require(found, "perplexity needs a text of at least two tokens")
+    return found
+
+
+def score_candidates(
+    model: Model, example: Example, candidates: Sequence[str], *, tokens: Tokens = "all", hooks: Iterable[Hook] = ()
+) -> xr.DataArray:
+    """The log-likelihood of `example`'s text with each candidate in place of its protected spans.
+
+    `tokens` picks what is summed: everything, the candidate's own tokens, or the rest of the text.
+    """
+    require(example.spans, "the example has no protected span to put the candidates in")
+    require(candidates and not isinstance(candidates, str), "give a list of candidates")
+    require(tokens in ("all", "protected", "unprotected"), f"tokens must be all, protected or unprotected, not {tokens}")
+    texts, spans = zip(*(replace(example.text, example.spans, repeat(name)) for name in candidates), strict=True)
+    filled = encode_all(model.tokenizer, texts, spans)
+    totals = [_select(s, e, tokens).sum() for e, s in zip(filled, log_probs(model, filled, hooks=hooks), strict=True)]
+    return xr.DataArray(totals, {"candidate": list(candidates)}, name="log_likelihood")
+
+
+def _select(scores: np.ndarray, example: Example, tokens: str) -> np.ndarray:
+    return scores[1:] if tokens == "all" else scores[1:][np.array(example.protected[1:]) == (tokens == "protected")]
+
+
+def _shared_opening(examples: Sequence[Example]) -> int:
+    """How many positions have the same token, mask and next token in every example."""
+    columns = zip(*(zip(example.ids, example.protected, strict=True) for example in examples), strict=False)
+    return max(0, sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns)) - 1)

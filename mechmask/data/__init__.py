@@ -1,0 +1,1 @@
+"""Records, protected spans, tokens and their mask, and the generated data sets."""

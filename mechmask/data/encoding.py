@@ -1,0 +1,125 @@
+"""From text and protected spans to tokens and a mask."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import regex
+
+from mechmask.data.terms import Span, Terms, merge
+from mechmask.errors import InputError, require
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+# A normalising tokenizer folds accents into their letter, and a trimming one leaves spaces out of its offsets.
+_NEEDS_TOKEN = regex.compile(r"[^\s\p{M}\p{DI}\p{hst=V}\p{hst=T}]")
+_TOKENIZER_BATCH = 1000
+
+
+@dataclass(frozen=True)
+class Example:
+    """A text, tokenized once. Nothing is added to it: no BOS, no EOS."""
+
+    text: str
+    ids: list[int]
+    protected: list[bool]
+    offsets: list[Span] = field(repr=False)
+    """The characters of each token."""
+    spans: list[Span] = field(repr=False)
+    """The protected characters."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def protected_positions(self) -> list[int]:
+        return [position for position, protected in enumerate(self.protected) if protected]
+
+    def positions_of(self, span: Span) -> range:
+        """The tokens whose characters overlap `span`."""
+        return _overlapping(self.offsets, span)
+
+    def cut(self, start: int, stop: int) -> "Example":
+        """Tokens `start` to `stop`, with their mask as it was: half a name stays protected."""
+        offsets = self.offsets[start:stop]
+        first, last = (offsets[0][0], offsets[-1][1]) if offsets else (0, 0)
+        return Example(
+            self.text[first:last],
+            self.ids[start:stop],
+            self.protected[start:stop],
+            [(a - first, b - first) for a, b in offsets],
+            [(max(a, first) - first, min(b, last) - first) for a, b in self.spans if a < last and b > first],
+        )
+
+
+Prompt = str | Example | Sequence[int]
+
+
+def encode(
+    tokenizer: "Tokenizer", text: str, protect: str | Iterable[str] | Terms = (), *, spans: Iterable[Span] = ()
+) -> Example:
+    """Tokenize `text`, and protect each token that overlaps a term in `protect` or one of the character `spans`."""
+    require(isinstance(text, str), f"encode takes one text, not {type(text).__name__}")
+    terms = protect if isinstance(protect, Terms) else Terms(protect)
+    return encode_all(tokenizer, [text], [[*terms.spans(text), *spans]])[0]
+
+
+def encode_all(tokenizer: "Tokenizer", texts: Sequence[str], spans: Sequence[Iterable[Span]]) -> list[Example]:
+    require(tokenizer.is_fast, "this tokenizer gives no character offsets, so protected text cannot be masked")
+    examples = []
+    for start in range(0, len(texts), _TOKENIZER_BATCH):
+        batch = slice(start, start + _TOKENIZER_BATCH)
+        encoded = tokenizer(list(texts[batch]), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        for row in zip(texts[batch], encoded["input_ids"], encoded["offset_mapping"], spans[batch], strict=True):
+            examples.append(_masked(tokenizer, *row))
+    return examples
+
+
+def as_examples(tokenizer: "Tokenizer", prompts: Prompt | Iterable[Prompt]) -> list[Example]:
+    """Texts, examples or lists of ids, as examples. A lone text or example counts as a list of one."""
+    examples = []
+    for prompt in [prompts] if isinstance(prompts, str | Example) else prompts:
+        if isinstance(prompt, str):
+            prompt = encode_all(tokenizer, [prompt], [[]])[0]
+        elif not isinstance(prompt, Example):
+            require(isinstance(prompt, Iterable), "give a list of prompts; a prompt of token ids is a list of its own")
+            ids = [int(token) for token in prompt]  # type: ignore[union-attr]
+            prompt = Example("", ids, [False] * len(ids), [(0, 0)] * len(ids), [])
+        require(len(prompt), f"prompt {len(examples)} is empty")
+        examples.append(prompt)
+    require(examples, "no prompts were given")
+    return examples
+
+
+def token_labels(tokenizer: "Tokenizer", ids: Iterable[int]) -> list[str]:
+    """Each token as text. A token that holds only part of a character shows U+FFFD."""
+    return [tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids]
+
+
+def _overlapping(offsets: Sequence[Span], span: Span) -> range:
+    first = bisect_right(offsets, span[0], key=lambda offset: offset[1])
+    return range(first, bisect_left(offsets, span[1], key=lambda offset: offset[0]))
+
+
+def _masked(tokenizer: "Tokenizer", text: str, ids: list[int], offsets: list[Span], spans: Iterable[Span]) -> Example:
+    spans = list(spans)
+    for start, end in spans:
+        require(0 <= start < end <= len(text), f"the span {start}-{end} is outside its text of {len(text)} characters")
+    spans, protected = merge(spans), [False] * len(ids)
+    for start, end in spans:
+        covered: set[int] = set()
+        for position in _overlapping(offsets, (start - 1, end + 1)):
+            first, last = offsets[position]
+            # A token without width on the span's edge may hold bytes of its first or last character.
+            on_edge = first == last and start <= first <= end and tokenizer.decode([ids[position]]).strip()
+            if (first < end and last > start) or on_edge:
+                protected[position] = True
+                covered.update(range(first, last))
+        for character in _NEEDS_TOKEN.finditer(text, start, end):
+            if character.start() not in covered:
+                raise InputError(
+                    f"the tokenizer maps protected character {character.start()} to no token, so it cannot be masked"
+                )
+    return Example(text, ids, protected, offsets, spans)

@@ -1,0 +1,68 @@
+"""Faster CPU kernels for the same arithmetic, switched on only inside a `with` block.
+
+torch sends fp32 matrix products to its BLAS, which leaves half of an AMD processor's vector width unused.
+The oneDNN that ships inside torch uses all of it, on Intel too.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+def linear(
+    input: Float[Tensor, "*rows d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, "d_out"] | None = None
+) -> Float[Tensor, "*rows d_out"]:
+    """`F.linear` for tensors that need no gradient."""
+    fits = _HAS_ONEDNN and input.is_cpu and input.dtype == weight.dtype == torch.float32 and input.numel() > 0
+    if not (fits and weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])):
+        return F.linear(input, weight, bias)
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # oneDNN's kernel for other strides is a hundred times slower
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias if bias is None else bias.contiguous(), "none", [], "")
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and _HAS_ONEDNN and torch.cpu._is_avx512_bf16_supported()
+
+
+def _addmm(bias: Tensor, rows: Tensor, weight: Tensor, **scales: Any) -> Tensor:
+    return torch.addmm(bias, rows, weight, **scales) if scales else linear(rows, weight.T, bias)
+
+
+def _gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none" or not input.is_cpu:
+        return F.gelu(input, approximate=approximate)
+    # (1 + tanh u) / 2 = sigmoid 2u, and torch's sigmoid is several times faster than its tanh.
+    gate = torch.addcmul(input.new_tensor(_GELU_SLOPE), input, input, value=0.044715 * _GELU_SLOPE)
+    return gate.mul_(input).sigmoid_().mul_(input)
+
+
+_FASTER: dict[Callable[..., Any], Callable[..., Tensor]] = {F.linear: linear, torch.addmm: _addmm, F.gelu: _gelu}
+
+
+class FastInference(TorchFunctionMode):
+    """Inside this context, calls that record no gradient use the kernels above."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FASTER and not torch.is_grad_enabled():
+            func = _FASTER[func]
+        return func(*args, **(kwargs or {}))
+
+
+def fuse_activations(model: torch.nn.Module) -> None:
+    """Replace transformers' GELU of eight separate operations with torch's single one."""
+    for module in model.modules():
+        for name, child in module.named_children():
+            if type(child).__name__ == "NewGELUActivation":
+                setattr(module, name, torch.nn.GELU(approximate="tanh"))

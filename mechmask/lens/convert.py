@@ -1,0 +1,82 @@
+"""Converting a Hugging Face model, and checking that the result computes the same function."""
+
+import copy
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
+
+from mechmask.checkpoints import Checkpoint, pick_device
+from mechmask.errors import InputError, first_line, require
+from mechmask.kernels import FastInference, fuse_activations
+from mechmask.lens import hooked
+from mechmask.lens.forward import Model, running
+from mechmask.lens.past import Past
+
+Kind = Literal["auto", "hooked", "bridge"]
+
+# Pythia's attention scores are so large that fp32 rounding alone moves a log-probability by 0.01.
+PARITY_NATS = 0.05
+_PARITY_TEXT = "The river rose overnight, and by morning 14 boats were loose in the harbour."
+
+
+def load(
+    model: str | Path, *, kind: Kind = "auto", device: str | torch.device | None = None, trust_remote_code: bool = False
+) -> Model:
+    """Load a folder or a Hub name, in fp32, as a TransformerLens model.
+
+    `kind="auto"` gives a `HookedTransformer` for GPT-2, GPT-Neo and Pythia if the installed TransformerLens has
+    one, and a `TransformerBridge` otherwise. Weights are not processed, and no BOS is prepended.
+    """
+    checkpoint = Checkpoint.open(model, trust_remote_code=trust_remote_code)
+    return _convert(checkpoint.weights().to(pick_device(device)), checkpoint.tokenizer, kind)
+
+
+def to_hooked(hf_model: Any, tokenizer: Any, *, kind: Kind = "auto") -> Model:
+    """Like `load`, for a model in memory. It works on a copy: `hf_model` and `tokenizer` stay as they were."""
+    own = copy.deepcopy(hf_model).float()
+    if hasattr(own, "merge_and_unload"):
+        own = own.merge_and_unload()
+    require(own.get_output_embeddings() is not None, f"{type(own).__name__} is not a causal language model")
+    return _convert(own, copy.deepcopy(tokenizer), kind)
+
+
+def _convert(hf_model: Any, tokenizer: Any, kind: Kind) -> Model:
+    architecture, available = type(hf_model).__name__, hooked.is_available(hf_model.config)
+    require(kind in ("auto", "hooked", "bridge"), f"kind must be auto, hooked or bridge, not {kind!r}")
+    require(available or kind != "hooked", f"the installed TransformerLens has no HookedTransformer for {architecture}")
+    hf_model.eval().set_attn_implementation("eager")  # the only one that computes attention patterns
+    ids = tokenizer(_PARITY_TEXT, add_special_tokens=False)["input_ids"][:16]
+    tokens = torch.tensor([ids[: getattr(hf_model.config, "max_position_embeddings", None)]], device=hf_model.device)
+    with torch.no_grad(), FastInference():
+        expected = hf_model(tokens, use_cache=False).logits[0].log_softmax(-1)
+
+    model = hooked.build(hf_model) if available and kind != "bridge" else _bridge(hf_model)
+    tokenizer.padding_side = "right"
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model.tokenizer = tokenizer
+    model.cfg.model_name = hf_model.name_or_path or architecture
+    model.cfg.default_prepend_bos = False
+    model.cfg.tokenizer_prepends_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    _check_parity(model, tokens, expected, architecture)
+    return model
+
+
+def _bridge(hf_model: Any) -> Model:
+    architecture = type(hf_model).__name__
+    fuse_activations(hf_model)
+    try:
+        return build_bridge_from_module(hf_model, architecture, hf_config=hf_model.config).eval()
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(f"TransformerLens does not support {architecture}: {first_line(error)}") from error
+
+
+def _check_parity(model: Model, tokens: torch.Tensor, expected: torch.Tensor, architecture: str) -> None:
+    """Run the text in two halves, so that the cache which every analysis relies on is checked too."""
+    past, protected = Past(1, tokens.shape[1]), torch.zeros_like(tokens, dtype=torch.bool)
+    with running(model) as runner:
+        final = torch.cat([runner.run(half, protected, past=past)[0] for half in tokens.chunk(2, dim=1)])
+        actual = torch.cat([logits.log_softmax(-1) for _, logits in runner.logits(final)])
+    error = float((actual - expected).abs().max())
+    require(error <= PARITY_NATS, f"{architecture} did not convert: log-probabilities differ by up to {error:.3g}")

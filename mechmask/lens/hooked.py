@@ -1,0 +1,106 @@
+"""Building a `HookedTransformer` from a checkpoint's own config.
+
+`HookedTransformer.from_pretrained` takes only names on its list, asks the Hub for their config, and guesses the
+architecture from the name. None of that suits a local folder or a model in memory.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformer_lens
+from torch import Tensor
+
+_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_new", "gelu_pytorch_tanh": "gelu_new", "relu": "relu"}
+
+
+def _gpt2(config: Any) -> dict[str, Any]:
+    return {
+        "d_mlp": config.n_inner or 4 * config.n_embd,
+        "eps": config.layer_norm_epsilon,
+        "act_fn": _ACTIVATIONS.get(config.activation_function),
+        "use_attn_scale": config.scale_attn_weights,
+        "scale_attn_by_inverse_layer_idx": config.scale_attn_by_inverse_layer_idx,
+    }
+
+
+def _neo(config: Any) -> dict[str, Any]:
+    return {
+        "d_mlp": config.intermediate_size or 4 * config.hidden_size,
+        "eps": config.layer_norm_epsilon,
+        "act_fn": _ACTIVATIONS.get(config.activation_function),
+        "use_attn_scale": False,
+        "use_local_attn": True,
+        "attn_types": list(config.attention_layers),
+        "window_size": config.window_size,
+    }
+
+
+def _neox(config: Any) -> dict[str, Any]:
+    rope = config.rope_parameters
+    if rope.get("rope_type", "default") != "default" or not config.attention_bias:
+        return {}
+    return {
+        "d_mlp": config.intermediate_size,
+        "eps": config.layer_norm_eps,
+        "act_fn": _ACTIVATIONS.get(config.hidden_act),
+        "parallel_attn_mlp": config.use_parallel_residual,
+        "positional_embedding_type": "rotary",
+        "rotary_dim": int(config.hidden_size // config.num_attention_heads * rope.get("partial_rotary_factor", 1)),
+        "rotary_base": rope["rope_theta"],
+    }
+
+
+_ARCHITECTURES: dict[str, tuple[Callable[[Any], dict[str, Any]], str]] = {
+    "gpt2": (_gpt2, "convert_gpt2_weights"),
+    "gpt_neo": (_neo, "convert_neo_weights"),
+    "gpt_neox": (_neox, "convert_neox_weights"),
+}
+
+
+def is_available(config: Any) -> bool:
+    """Whether the installed TransformerLens has a HookedTransformer, and it can hold this model."""
+    if config.model_type not in _ARCHITECTURES or not hasattr(transformer_lens, "HookedTransformer"):
+        return False
+    return bool(_ARCHITECTURES[config.model_type][0](config).get("act_fn"))
+
+
+def build(hf_model: Any) -> Any:
+    """A HookedTransformer that takes over `hf_model`'s weights, unprocessed."""
+    from transformer_lens.pretrained import weight_conversions
+
+    config = hf_model.config
+    settings, converter = _ARCHITECTURES[config.model_type]
+    cfg = transformer_lens.HookedTransformerConfig(
+        n_layers=config.num_hidden_layers,
+        n_heads=config.num_attention_heads,
+        d_model=config.hidden_size,
+        d_head=config.hidden_size // config.num_attention_heads,
+        n_ctx=config.max_position_embeddings,
+        d_vocab=hf_model.get_input_embeddings().num_embeddings,
+        original_architecture=type(hf_model).__name__,
+        init_weights=False,
+        device=str(hf_model.device),
+        **settings(config),
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "HookedTransformer is deprecated")
+        model = transformer_lens.HookedTransformer(cfg, move_to_device=False)
+    weights = getattr(weight_conversions, converter)(hf_model, cfg)
+    weights["unembed.W_U"] = weights["unembed.W_U"].clone()  # editing W_U must not edit a tied W_E
+    model.load_state_dict({name: _laid_out(name, w.detach()) for name, w in weights.items()}, strict=False, assign=True)
+    if cfg.act_fn == "gelu_new":
+        for block in model.blocks:
+            block.mlp.act_fn = partial(F.gelu, approximate="tanh")
+    return model.to(hf_model.device, print_details=False).eval()
+
+
+def _laid_out(name: str, weight: Tensor) -> Tensor:
+    """The same values, stored in the order that the forward pass reads. Otherwise it copies them on every call."""
+    order = {"W_Q": (0, 2, 1), "W_K": (0, 2, 1), "W_V": (0, 2, 1), "W_O": (2, 0, 1), "W_U": (1, 0)}.get(name[-3:])
+    if order is None:
+        return weight
+    return weight.permute(order).contiguous().permute(torch.tensor(order).argsort().tolist())

@@ -1,0 +1,56 @@
+"""Messages and progress bars, on standard error."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+T = TypeVar("T")
+
+# Markup is off because messages quote the user's text.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_busy = ContextVar("busy", default=False)
+
+QUIET_SECONDS = 2
+LOG_SECONDS = 20
+
+
+@contextmanager
+def bar(description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yield `advance(steps)`. Quick work and work inside another bar show nothing; a log file gets plain lines."""
+    if _busy.get():
+        yield lambda steps: None
+        return
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    progress = Progress(*columns, TextColumn("left"), TimeRemainingColumn(), console=console)
+    task_id = progress.add_task(description, total=total, completed=done)
+    task, next_report = progress.tasks[0], float(QUIET_SECONDS)
+
+    def advance(steps: int) -> None:
+        nonlocal next_report
+        progress.advance(task_id, steps)
+        if (task.elapsed or 0) < next_report or task.time_remaining is None or task.finished:
+            return
+        next_report = (task.elapsed or 0) + LOG_SECONDS
+        if console.is_terminal or console.is_jupyter:
+            progress.start()
+        else:
+            console.print(f"{description}: {task.completed:.0f}/{total}, {task.time_remaining:.0f} s left")
+
+    token = _busy.set(True)
+    try:
+        yield advance
+    finally:
+        _busy.reset(token)
+        if progress.live.is_started:
+            progress.stop()
+
+
+def track(items: Sequence[T], description: str) -> Iterator[T]:
+    with bar(description, len(items)) as advance:
+        for item in items:
+            yield item
+            advance(1)

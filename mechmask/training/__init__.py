@@ -1,0 +1,1 @@
+"""The recipe, and masked fine-tuning on the Hugging Face Trainer."""

@@ -1,0 +1,1 @@
+"""Figures, widgets and pages. They draw results and never run a model."""
