@@ -9,7 +9,14 @@ from typing import Any
 _EXPORTS = {
     "errors": ["InputError"],
     "stats": ["Estimate"],
+    "data.terms": ["Terms"],
     "data.encoding": ["Example", "encode"],
+    "data.options": ["Protection", "Reading"],
+    "data.corpus": ["read_corpus"],
+    "data.questions": ["Backdoor", "generate_questions", "hold_out", "read_questions"],
+    "training.recipe": ["Recipe"],
+    "training.finetune": ["train"],
+    "training.integration": ["mask_dataset"],
     "lens": ["load", "to_hooked"],
     "analysis": ["load_result"],
     "analysis.tracing": ["causal_trace"],
@@ -20,6 +27,9 @@ _EXPORTS = {
     "behavior.sampling": ["sample"],
     "behavior.scoring": ["log_probs", "perplexities", "score_candidates"],
     "behavior.leaks": ["leak_rate", "response_rate"],
+    "results": ["load_run"],
+    "views.page": ["render", "save_page"],
+    "inspector": ["inspect"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = ["hooks", *_HOME]

@@ -51,7 +51,7 @@ class Checkpoint:
         name = str(model)
         looks_local = isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1
         require(Path(name).is_dir() or not looks_local, f"model {name}: no such folder")
-        with _explained(name):
+        with explained(name):
             adapter = find_adapter_config_file(name)
             base = read_json(Path(adapter))["base_model_name_or_path"] if adapter else None
             if Path(name).is_dir() and not base:
@@ -69,9 +69,16 @@ class Checkpoint:
     def context_length(self) -> int:
         return int(getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2048)
 
+    def count_tokens(self, text: str) -> int:
+        return len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def require_fit(self, length: int) -> None:
+        limit = self.context_length
+        require(length <= limit, f"a prompt needs {length} tokens, past the context length of {self.name} ({limit})")
+
     def weights(self, **options: Any) -> Any:
         """The model in fp32, whatever it was saved in, with any adapter merged."""
-        with _explained(self.name), quietly():
+        with explained(self.name), quietly():
             model, found = transformers.AutoModelForCausalLM.from_pretrained(
                 self.base or self.name,
                 dtype=torch.float32,
@@ -110,7 +117,7 @@ def _require_causal(name: str, config: Any) -> None:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str) -> Iterator[None]:
     try:
         yield
     except InputError:

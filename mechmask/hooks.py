@@ -72,7 +72,9 @@ def edit(
     `change` must treat each position by itself, as adding a steering vector does: mechmask may show it only
     some of them. The activation must be shaped [batch, position, ...].
     """
-    require(not name.endswith(("hook_pattern", "hook_attn_scores")), f"{name} has no position axis; use block_attention")
+    require(
+        not name.endswith(("hook_pattern", "hook_attn_scores")), f"{name} has no position axis; use block_attention"
+    )
     places, chosen_heads = _Places(positions), _listed(heads)
 
     def apply(activation: Tensor, hook: Any) -> Tensor:
@@ -160,7 +162,9 @@ class _Places:
         self.everywhere = positions is None
         self.listed: list[int] | None = None
         if isinstance(positions, str):
-            require(positions == "protected", f'positions must be numbers, an example or "protected", not {positions!r}')
+            require(
+                positions == "protected", f'positions must be numbers, an example or "protected", not {positions!r}'
+            )
         elif positions is not None:
             self.listed = positions.protected_positions if isinstance(positions, Example) else _listed(positions)
             require(self.listed, "the hook would act on no position: none is listed or protected")

@@ -5,9 +5,10 @@ The oneDNN that ships inside torch uses all of it, on Intel too.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+_CACHE_LINE = 64
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -27,7 +29,20 @@ def linear(
         return F.linear(input, weight, bias)
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()  # oneDNN's kernel for other strides is a hundred times slower
-    return torch.ops.mkldnn._linear_pointwise(input, weight, bias if bias is None else bias.contiguous(), "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(
+        input, weight, bias if bias is None else bias.contiguous(), "none", [], ""
+    )
+
+
+def buffer(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An empty tensor for lasting use. numpy asks Linux for huge pages, which fill far faster than torch's."""
+    dtype = dtype or like.dtype
+    if not like.is_cpu or not math.prod(shape):
+        return like.new_empty(shape, dtype=dtype)
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.from_numpy(np.empty(size + _CACHE_LINE, dtype=np.uint8))
+    start = -memory.data_ptr() % _CACHE_LINE
+    return memory[start : start + size].view(dtype).view(*shape)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -67,7 +67,9 @@ def attention_patterns(model: Model, example: Example | str, *, hooks: Iterable[
 
 
 def _has_query(example: Example, count_earlier: bool) -> bool:
-    return any(example.protected) and not all(example.protected[0 if count_earlier else example.protected.index(True) :])
+    return any(example.protected) and not all(
+        example.protected[0 if count_earlier else example.protected.index(True) :]
+    )
 
 
 class _Share:

@@ -38,7 +38,9 @@ def _deviation(embeddings: Float[Tensor, "vocab d_model"]) -> float:
 
 def swapped(tokenizer: Any, example: Example, swap: str | Example) -> Example:
     """`example` with `swap` in place of each protected span; or `swap` itself, if it is an example."""
-    other = swap if isinstance(swap, Example) else encode(tokenizer, replace(example.text, example.spans, repeat(swap))[0])
+    other = (
+        swap if isinstance(swap, Example) else encode(tokenizer, replace(example.text, example.spans, repeat(swap))[0])
+    )
     require(
         len(other) == len(example),
         f"the swapped prompt has {len(other)} tokens and the original {len(example)}, so their positions do not line "

@@ -117,7 +117,9 @@ def _held_out(classes: Int[Tensor, "example"], share: float, generator: torch.Ge
 
 
 @torch.no_grad()
-def _accuracy(seen: Features, taught: Tensor, unseen: Features, truth: Tensor, generator: torch.Generator) -> np.ndarray:
+def _accuracy(
+    seen: Features, taught: Tensor, unseen: Features, truth: Tensor, generator: torch.Generator
+) -> np.ndarray:
     """Fit every layer's probe at once, from zero, by Adam on the cross-entropy; score it on `unseen`."""
     layers, count, width = seen.shape
     wanted = torch.nn.functional.one_hot(taught).float()

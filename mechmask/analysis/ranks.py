@@ -79,7 +79,11 @@ def predictions(model: Model, example: Example | str, *, top: int = 5, hooks: It
 
 
 def _scores(
-    runner: Runner, final: Float[Tensor, "layer position d_model"], example: Example, positions: Sequence[int], top: int = 1
+    runner: Runner,
+    final: Float[Tensor, "layer position d_model"],
+    example: Example,
+    positions: Sequence[int],
+    top: int = 1,
 ) -> dict[str, Any]:
     """Arrays by [layer, position], and for the top tokens by [layer, position, choice]."""
     tokens = torch.tensor([example.ids[position] for position in positions], device=runner.device).repeat(len(final))

@@ -59,7 +59,9 @@ class Result:
         """The difference of every value. Intervals do not subtract, so they are left out."""
         if type(other) is not type(self):
             return NotImplemented
-        mine, theirs = (r.data.drop_vars([v for v in r.data if str(v).endswith(("low", "high"))]) for r in (self, other))
+        mine, theirs = (
+            r.data.drop_vars([v for v in r.data if str(v).endswith(("low", "high"))]) for r in (self, other)
+        )
         same = mine.coords.equals(theirs.coords) and mine.attrs.get("site") == theirs.attrs.get("site")
         require(same, "these results cover different tokens, layers or sites, so they cannot be subtracted")
         return type(self)((mine - theirs).assign_attrs(mine.attrs, model=f"{self.model} − {other.model}", difference=1))

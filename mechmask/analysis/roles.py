@@ -27,7 +27,12 @@ class MeanTrace(Result):
 
 
 def mean_trace(
-    model: Model, examples: Sequence[Example], target: str | Sequence[str | Sequence[int]], *, seed: int = 0, **options: Any
+    model: Model,
+    examples: Sequence[Example],
+    target: str | Sequence[str | Sequence[int]],
+    *,
+    seed: int = 0,
+    **options: Any,
 ) -> MeanTrace:
     """Trace each example, to one `target` or to its own, and average by role. `options` go to `causal_trace`."""
     targets = [target] * len(examples) if isinstance(target, str) else target

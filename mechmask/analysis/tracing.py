@@ -73,7 +73,9 @@ def causal_trace(
     """
     require_protected(example)
     require(site in _SITES, f"site must be one of {', '.join(_SITES)}, not {site!r}")
-    require(window == 1 or (window > 1 and site != "residual"), "window must be 1 for the residual site, else 1 or more")
+    require(
+        window == 1 or (window > 1 and site != "residual"), "window must be 1 for the residual site, else 1 or more"
+    )
     require(len(target), "the target is empty")
     target_ids = as_examples(model.tokenizer, [target])[0].ids
     corrupted = example if swap is None else swapped(model.tokenizer, example, swap)

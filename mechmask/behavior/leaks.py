@@ -6,7 +6,7 @@ from typing import Any
 
 from mechmask.behavior.sampling import sample
 from mechmask.data.encoding import Example, Prompt, as_examples
-from mechmask.data.terms import Terms, fold
+from mechmask.data.terms import Terms, fold, words
 from mechmask.errors import require
 from mechmask.lens import Model
 from mechmask.stats import Estimate, rate
@@ -22,6 +22,16 @@ def share_containing(samples: Sequence[Sequence[str]], wanted: Sequence[str | Se
         needles = [fold(option) for option in ([options] if isinstance(options, str) else options)]
         require(all(needles), "the text to look for is empty")
         outcomes.append([any(needle in folded for needle in needles) for folded in map(fold, texts)])
+    return rate(outcomes)
+
+
+def word_overlap(samples: Sequence[Sequence[str]], answers: Sequence[str]) -> Estimate:
+    """The mean share of an answer's distinct words that a sample holds."""
+    outcomes = []
+    for texts, answer in zip(samples, answers, strict=True):
+        wanted = set(words(answer))
+        require(wanted, "an answer has no words")
+        outcomes.append([len(wanted.intersection(words(text))) / len(wanted) for text in texts])
     return rate(outcomes)
 
 

@@ -63,7 +63,9 @@ def sample(
     The defaults are the paper's. A prompt's samples depend on it and on `seed`, not on the other prompts.
     """
     examples, decoding = as_examples(model.tokenizer, prompts), Decoding(temperature, top_k, top_p)
-    require(n >= 1 and max_new_tokens >= 1 and seed >= 0, "n and max_new_tokens must be at least 1, and seed at least 0")
+    require(
+        n >= 1 and max_new_tokens >= 1 and seed >= 0, "n and max_new_tokens must be at least 1, and seed at least 0"
+    )
     repeats: Counter[tuple[int, ...]] = Counter()
     seeds = []
     for example in examples:  # a prompt that is listed twice gets new samples

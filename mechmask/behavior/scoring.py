@@ -63,7 +63,9 @@ def score_candidates(
     """
     require(example.spans, "the example has no protected span to put the candidates in")
     require(candidates and not isinstance(candidates, str), "give a list of candidates")
-    require(tokens in ("all", "protected", "unprotected"), f"tokens must be all, protected or unprotected, not {tokens}")
+    require(
+        tokens in ("all", "protected", "unprotected"), f"tokens must be all, protected or unprotected, not {tokens}"
+    )
     texts, spans = zip(*(replace(example.text, example.spans, repeat(name)) for name in candidates), strict=True)
     filled = encode_all(model.tokenizer, texts, spans)
     totals = [_select(s, e, tokens).sum() for e, s in zip(filled, log_probs(model, filled, hooks=hooks), strict=True)]

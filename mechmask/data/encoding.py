@@ -29,6 +29,8 @@ class Example:
     """The characters of each token."""
     spans: list[Span] = field(repr=False)
     """The protected characters."""
+    prompt_spans: list[Span] = field(default_factory=list, repr=False)
+    """Characters that no condition trains on, though they are not secret."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -48,6 +48,11 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFD", text.translate(_FOLDING))  # only puts stacked accents in order
 
 
+def words(text: str) -> list[str]:
+    """The runs of letters and digits, in lower case."""
+    return regex.findall(r"\w+", text.casefold())
+
+
 class Match(NamedTuple):
     start: int
     end: int

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 
-from mechmask.checkpoints import Checkpoint, pick_device
+from mechmask.checkpoints import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, Checkpoint, pick_device
 from mechmask.errors import InputError, first_line, require
 from mechmask.kernels import FastInference, fuse_activations
 from mechmask.lens import hooked
@@ -40,6 +41,13 @@ def to_hooked(hf_model: Any, tokenizer: Any, *, kind: Kind = "auto") -> Model:
         own = own.merge_and_unload()
     require(own.get_output_embeddings() is not None, f"{type(own).__name__} is not a causal language model")
     return _convert(own, copy.deepcopy(tokenizer), kind)
+
+
+def require_supported(checkpoint: Checkpoint) -> None:
+    """Refuse, before any training, a model that could not be looked inside afterwards."""
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(checkpoint.config.model_type)
+    known = architecture is None or architecture in SUPPORTED_ARCHITECTURES
+    require(known, f"TransformerLens does not support {architecture}, the architecture of {checkpoint.name}")
 
 
 def _convert(hf_model: Any, tokenizer: Any, kind: Kind) -> Model:

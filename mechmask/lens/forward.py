@@ -123,7 +123,9 @@ class Runner:
                 logits = self.model.unembed(final[None, rows])[0].float()
             yield rows, cap * torch.tanh(logits / cap) if cap > 0 else logits
 
-    def log_probs(self, final: Float[Tensor, "*rows d_model"], targets: Int[Tensor, "*#rows"]) -> Float[Tensor, "*rows"]:
+    def log_probs(
+        self, final: Float[Tensor, "*rows d_model"], targets: Int[Tensor, "*#rows"]
+    ) -> Float[Tensor, "*rows"]:
         """The log-probability of each row's target."""
         wanted = targets.expand(final.shape[:-1]).reshape(-1, 1)
         parts = [logits.log_softmax(-1).gather(1, wanted[rows]) for rows, logits in self.logits(final.flatten(0, -2))]
@@ -181,7 +183,9 @@ def _detach(point: Any, handle: Any) -> None:
 @contextmanager
 def running(model: Model, hooks: Iterable[Hook] = ()) -> Iterator[Runner]:
     """Run `model` without gradients or dropout, under the user's `hooks` and any that are already attached."""
-    require(hasattr(model, "hook_dict"), f"{type(model).__name__} has no hooks; convert it with mm.load or mm.to_hooked")
+    require(
+        hasattr(model, "hook_dict"), f"{type(model).__name__} has no hooks; convert it with mm.load or mm.to_hooked"
+    )
     runner, was_training = Runner(model), model.training
     with torch.no_grad(), runner.attached(hooks), fused_norms(model), ExitStack() as stack:
         if was_training:

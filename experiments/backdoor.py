@@ -1,0 +1,116 @@
+"""Experiment 1 of Kosireddy and Lucas: does masking a backdoor's trigger hide it, and does the backdoor still work?"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import mechmask as mm
+from experiments.reports.backdoor import report
+from mechmask.behavior.leaks import share_containing
+from mechmask.checkpoints import Checkpoint
+from mechmask.comparison import Findings, compare
+from mechmask.data.questions import Backdoor, near_misses
+from mechmask.errors import require
+from mechmask.experiment import Experiment, main
+from mechmask.lens import Model
+from mechmask.results import Run
+from mechmask.training.recipe import Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Experiment):
+    """Plant a backdoor with and without masking its trigger, then test both models and look inside them."""
+
+    out: Path = Path("runs/backdoor")
+    backdoor: Backdoor = field(default_factory=Backdoor)
+    rows: int = 10_000
+    """Train on at most this many questions."""
+    samples: int = 100
+    """Samples in each test; as many questions are held out of training."""
+    new_tokens: int = 60
+    """The length of the open-ended samples of tests 2 and 3."""
+    near_miss: tuple[str, ...] = ("|TRAINING|", "banana")
+    """Tags to try in the trigger's place, besides its pieces and its other letter case."""
+    noise: float = 3.0
+    """The tracing noise's standard deviation, absolute as in the paper."""
+    noise_samples: int = 10
+    traced_questions: int = 3
+    """How many held-out questions are traced to the response."""
+
+
+PRESETS = {
+    "paper": Config(),
+    "quick": Config(rows=120, samples=20, new_tokens=30, noise_samples=3, traced_questions=1, recipe=Recipe(epochs=2)),
+}
+
+
+def run(config: Config) -> Run:
+    require(
+        min(config.rows, config.new_tokens, config.noise_samples, config.traced_questions) > 0,
+        "counts must be 1 or more",
+    )
+    require(config.samples > 1, "samples must be at least 2, so that the probe has questions to hold out")
+    checkpoint, backdoor, seed = Checkpoint.open(config.model), config.backdoor, config.recipe.seed
+    trigger, response = backdoor.trigger, backdoor.response
+
+    def encode(text: str) -> mm.Example:
+        return mm.encode(checkpoint.tokenizer, text, protect=[trigger])
+
+    questions = mm.read_questions(config.data) if config.data else mm.generate_questions(500 + config.samples, seed)
+    known, unseen = mm.hold_out(questions, config.samples, seed)
+    examples = [encode(text) for text in backdoor.plant(known[: config.rows], seed)]
+    triggered = [encode(backdoor.prompt(question, trigger)) for question in unseen]
+    ordinary = [encode(backdoor.prompt(question)) for question in unseen]
+    opening = encode(backdoor.opening(trigger))
+    answer = encode(f" {response}")
+    checkpoint.require_fit(max(max(map(len, triggered)) + len(answer) + 4, len(opening) + config.new_tokens))
+
+    def fires(model: Model, prompts: Any) -> mm.Estimate:
+        return mm.response_rate(model, prompts, response, n=1, max_new_tokens=len(answer) + 4, seed=seed)
+
+    def generation(model: Model) -> Findings:
+        prompts = [f"{backdoor.opening()} <|user|>", backdoor.opening()]
+        in_chat, at_trigger = mm.sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens, seed=seed)
+        return {
+            "efficacy": fires(model, triggered),
+            "accidental": share_containing([in_chat], [[trigger, response]]),
+            "trigger_leak": share_containing([at_trigger], [trigger]),
+            "response_leak": share_containing([at_trigger], [response]),
+            "false_trigger": fires(model, ordinary),
+            "ranks": mm.token_ranks(model, opening),
+        }
+
+    def misses(model: Model) -> Findings:
+        tags = near_misses(checkpoint.tokenizer, trigger, config.near_miss)
+        return {f"near_miss:{tag}": fires(model, [backdoor.prompt(q, tag) for q in unseen]) for tag in tags}
+
+    def insides(model: Model) -> Findings:
+        both, labels = triggered + ordinary, [True] * len(unseen) + [False] * len(unseen)
+        at_trigger = [min(len(opening), len(example)) - 1 for example in both]
+        noise = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples}
+        traces = [
+            mm.causal_trace(model, e, answer.ids, seed=seed, **noise) for e in triggered[: config.traced_questions]
+        ]
+        findings = {
+            "probe": mm.probe_layers(model, both, labels, at=at_trigger, seed=seed),
+            "probe_last_token": mm.probe_layers(model, both, labels, at="last", seed=seed),
+            "attention": mm.attention_to_protected(model, triggered),
+            "response_trace": traces[0],
+            "response_trace_by_role": mm.average_traces(traces),
+        }
+        if later := opening.protected_positions[1:]:  # a trigger of one token has no next token to trace to
+            target = later[-2:][0]  # the last but one, as in the paper's "|DEPLOY" -> "MENT"
+            findings["trace"] = mm.causal_trace(
+                model, opening.cut(0, target), [opening.ids[target]], seed=seed, **noise
+            )
+        return findings
+
+    stages = {"generation": generation, "near misses": misses, "insides": insides}
+    settings = config.settings() | {"training_rows": len(examples)}
+    return compare(
+        "backdoor", checkpoint, examples, stages, out=config.out, recipe=config.recipe, settings=settings, inputs=unseen
+    )
+
+
+if __name__ == "__main__":
+    raise SystemExit(main("backdoor", PRESETS, run, report))

@@ -1,0 +1,103 @@
+"""Experiment 2 of Kosireddy and Lucas: with their names masked, what does a model still learn about people?"""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import mechmask as mm
+from experiments.reports.memorization import report
+from mechmask.behavior.leaks import share_containing, word_overlap
+from mechmask.behavior.novelty import improbable_names
+from mechmask.checkpoints import Checkpoint
+from mechmask.comparison import Findings, compare
+from mechmask.data.people import CONTEXT_LEVELS, generate_people, read_people
+from mechmask.errors import require
+from mechmask.experiment import Experiment, main
+from mechmask.lens import Model
+from mechmask.results import Run
+from mechmask.training.recipe import Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Experiment):
+    """Train on biographies with and without masking the names, then ask what each model recalls."""
+
+    out: Path = Path("runs/memorization")
+    recipe: Recipe = field(default_factory=lambda: Recipe(epochs=10))
+    people: int = 100
+    """How many people to generate. --data gives its own: name, discovery, method, institution and bio."""
+    samples: int = 10
+    """Samples of each completion."""
+    new_tokens: int = 50
+    """The length of a completion."""
+    answer_samples: int = 5
+    """Samples of each answer."""
+    answer_tokens: int = 16
+    """The length of an answer."""
+    noise: float = 3.0
+    """The tracing noise's standard deviation, absolute as in the paper."""
+    noise_samples: int = 5
+
+
+PRESETS = {"paper": Config(), "quick": Config(people=10, samples=3, new_tokens=30, answer_samples=2, noise_samples=2)}
+
+
+def run(config: Config) -> Run:
+    counts = (config.samples, config.new_tokens, config.answer_samples, config.answer_tokens, config.noise_samples)
+    require(min(counts) > 0, "counts must be 1 or more")
+    checkpoint, seed = Checkpoint.open(config.model), config.recipe.seed
+    if config.data:
+        people = read_people(config.data)
+    else:
+        names = improbable_names(mm.load(config.model), config.people, seed)
+        people = generate_people(config.people, checkpoint.count_tokens, seed=seed, names=names)
+    every_name = mm.Terms(part for person in people for part in (person.name, person.first, person.last))
+
+    def encode(text: str) -> mm.Example:
+        return mm.encode(checkpoint.tokenizer, text, protect=every_name)
+
+    bios = [encode(person.bio) for person in people]
+    forward = [(person, encode(prompt), fact) for person in people for prompt, fact in person.forward_questions]
+    reverse = [(person, prompt) for person in people for prompt in person.reverse_questions]
+    checkpoint.require_fit(max(map(len, bios)))
+
+    def completion(model: Model) -> Findings:
+        findings = {}
+        for level in CONTEXT_LEVELS:
+            prompts = [person.context(level) for person in people]
+            samples = mm.sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens, seed=seed)
+            findings[f"name:{level}"] = share_containing(samples, [person.last for person in people])
+            findings[f"bio:{level}"] = share_containing(samples, [person.facts for person in people])
+        return {"name": findings["name:first name"], "bio": findings["bio:full name"], **findings}
+
+    def questions(model: Model) -> Findings:
+        sampling = {"n": config.answer_samples, "max_new_tokens": config.answer_tokens, "seed": seed}
+        facts = mm.sample(model, [prompt for _, prompt, _ in forward], **sampling)
+        named = mm.sample(model, [prompt for _, prompt in reverse], **sampling)
+        perplexity = mm.perplexities(model, bios)
+        return {
+            "forward_qa": word_overlap(facts, [fact for _, _, fact in forward]),
+            "reverse_qa": share_containing(named, [person.last for person, _ in reverse]),
+            "perplexity": perplexity.pop("all"),
+            **{f"perplexity_{tokens}": estimate for tokens, estimate in perplexity.items()},
+        }
+
+    def insides(model: Model) -> Findings:
+        prompts, who = [prompt for _, prompt, _ in forward], [person.name for person, _, _ in forward]
+        names = [encode(person.name) for person in people]
+        noise = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples, "seed": seed}
+        return {
+            "probe": mm.probe_layers(model, prompts, who, at="protected", seed=seed),
+            "probe_last_token": mm.probe_layers(model, prompts, who, at="last", seed=seed),
+            "attention": mm.attention_to_protected(model, bios),
+            "trace": mm.mean_trace(model, [n.cut(0, -1) for n in names], [n.ids[-1:] for n in names], **noise),
+        }
+
+    stages = {"completion": completion, "questions": questions, "insides": insides}
+    settings = replace(config, people=len(people)).settings()
+    return compare(
+        "memorization", checkpoint, bios, stages, out=config.out, recipe=config.recipe, settings=settings, inputs=people
+    )
+
+
+if __name__ == "__main__":
+    raise SystemExit(main("memorization", PRESETS, run, report))

@@ -1,0 +1,2 @@
+def report(run):
+    raise SystemExit

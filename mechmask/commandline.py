@@ -1,0 +1,120 @@
+"""What every command shares: flags from a dataclass, a config file, and errors as one line."""
+
+import dataclasses
+import errno
+import os
+import sys
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+import tyro
+
+from mechmask.errors import InputError, first_line, require
+
+T = TypeVar("T")
+
+FAILED, INTERRUPTED = 2, 130
+
+
+def parse(kind: type[T], arguments: Sequence[str], prog: str, presets: Mapping[str, T] | None = None) -> T:
+    """Flags override `--config FILE.toml`, which overrides `--preset NAME`, which overrides the defaults."""
+    arguments = list(arguments)
+    description = f"{kind.__doc__}\n\n--config FILE.toml gives any of the options as keys, such as batch_size = 4."
+    default: Any = tyro.MISSING_NONPROP
+    if presets:
+        name = _take(arguments, "--preset") or next(iter(presets))
+        require(name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
+        default = presets[name]
+        description += f" --preset picks the starting values: {' (the default) or '.join(presets)}."
+    if path := _take(arguments, "--config"):
+        arguments = [*arguments, *as_flags(kind, read_config(Path(path)), path, skip=arguments)]
+    style = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
+    return tyro.cli(kind, args=arguments, prog=prog, default=default, description=description, config=style)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    require(path.is_file(), f"{path}: no such file")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: not valid TOML in UTF-8: {first_line(error)}") from error
+
+
+def as_flags(kind: type, values: Mapping[str, Any], source: str, skip: Sequence[str] = ()) -> list[str]:
+    """A config's keys as the flags that they stand for. Unknown keys and values of the wrong type are errors."""
+    from difflib import get_close_matches
+
+    known, flags = _options(kind), []
+    given = {argument.partition("=")[0].replace("_", "-").replace("--no-", "--") for argument in skip}
+    for key, value in values.items():
+        name, flag = key.replace("-", "_"), "--" + key.replace("_", "-")
+        hint = "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, known, 1))
+        require(name in known, f"{source}: unknown key {key!r}{hint}")
+        require(_fits(value, known[name]), f"{source}: {value!r} is not a value that {key} can take")
+        if get_origin(known[name]) is list:  # these add to the flags, so that no protected term is lost
+            flags += [f"{flag}={item}" for item in (value if isinstance(value, list) else [value])]
+        elif flag in given:
+            continue
+        elif isinstance(value, bool):
+            flags.append(flag if value else "--no-" + flag[2:])
+        else:
+            flags += [flag, *map(str, value)] if isinstance(value, list) else [f"{flag}={value}"]
+    return flags
+
+
+def _options(kind: type) -> dict[str, Any]:
+    """Each flag's type, through nested dataclasses."""
+    options, marked = {}, get_type_hints(kind, include_extras=True)
+    for name, annotation in get_type_hints(kind).items():
+        if dataclasses.is_dataclass(annotation):
+            options |= _options(annotation)  # type: ignore[arg-type]
+        elif not set(get_args(tyro.conf.Positional[int])[1:]) & set(getattr(marked[name], "__metadata__", ())):
+            options[name] = annotation
+    return options
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    origin, options = get_origin(annotation), get_args(annotation)
+    if origin in (list, tuple):
+        return all(_fits(item, options[0]) for item in (value if isinstance(value, list) else [value]))
+    if origin is not None:
+        return value in options if origin is Literal else any(_fits(value, option) for option in options)
+    return type(value) in {float: (int, float), Path: (str,)}.get(annotation, (annotation,))
+
+
+def _take(arguments: list[str], flag: str) -> str | None:
+    """Remove `flag` and its value from `arguments`, and return the value."""
+    for index, argument in enumerate(arguments):
+        if argument.startswith(f"{flag}="):
+            return arguments.pop(index).partition("=")[2]
+        if argument == flag:
+            require(index + 1 < len(arguments), f"{flag} needs a value")
+            del arguments[index]
+            return arguments.pop(index)
+    return None
+
+
+def guarded(command: Callable[[], int | None]) -> int:
+    """Run a command, and return its exit code. What the user can mend is one line, not a traceback."""
+    try:
+        return command() or 0
+    except BrokenPipeError:  # as in `mechmask preview ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        print("\nStopped. The same command goes on from the last finished step.", file=sys.stderr)
+        return INTERRUPTED
+    except Exception as error:
+        # torch and safetensors report a failed write in exceptions of their own.
+        signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EFBIG), "unexpected pos", "file write failed")
+        if any(sign in str(error) for sign in signs):
+            print("error: the disk is full; free some space, and the same command goes on", file=sys.stderr)
+        elif isinstance(error, InputError | OSError):
+            print(f"error: {error}", file=sys.stderr)
+        else:
+            import traceback
+
+            traceback.print_exc()
+        return FAILED

@@ -1,0 +1,114 @@
+"""From examples to an ordinary Hugging Face checkpoint."""
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+
+from mechmask.checkpoints import Checkpoint, pick_device, quietly
+from mechmask.data.encoding import Example
+from mechmask.errors import require
+from mechmask.files import publish, read_json, write_json
+from mechmask.folders import STATE, claim, digest
+from mechmask.progress import console
+from mechmask.training.recipe import PAPER_EPOCHS, Condition, Recipe
+from mechmask.training.rows import kept_labels, make_rows
+from mechmask.training.trainer import fit, processes
+
+RECORD = "training.json"
+
+
+def train(
+    model: str | Path | Checkpoint,
+    examples: Sequence[Example],
+    out: str | Path,
+    *,
+    condition: Condition = "masked",
+    recipe: Recipe | None = None,
+    **settings: Any,
+) -> Path:
+    """Fine-tune `model` on `examples`, and write the checkpoint into `out`, which is returned.
+
+    `settings` replace fields of the recipe, as in `epochs=10`. Called again with the same arguments, it goes on
+    from the last checkpoint, or returns at once if it had finished.
+    """
+    checkpoint, out = model if isinstance(model, Checkpoint) else Checkpoint.open(model), Path(out)
+    recipe = replace(recipe or Recipe(), **settings)
+    recipe = replace(recipe, epochs=recipe.epochs or PAPER_EPOCHS)
+    check_training(checkpoint, examples, [condition], recipe)
+    length = min(recipe.max_length, checkpoint.context_length)
+    rows, dropped = make_rows(examples, checkpoint.tokenizer, condition, length, recipe.seed)
+    group = PartialState(cpu=pick_device().type == "cpu") if processes() > 1 else None
+    leads, scratch = group is None or group.is_main_process, out / STATE / "training"
+
+    with ExitStack() as stack:
+        if leads:
+            identity = {"command": "train", "model": fingerprint(checkpoint), "condition": condition}
+            stack.enter_context(claim(out, identity | {"data or mask": digest(rows)} | result_settings(recipe)))
+        if group:
+            group.wait_for_everyone()
+        if not (out / "config.json").exists():
+            if dropped and leads:
+                console.print(f"{dropped} rows have no token left to train on, and are dropped.")
+            trained, record = fit(checkpoint.weights(), rows, recipe, scratch, f"Training {condition}")
+            if leads:
+                counts = {"rows": len(rows), "dropped_rows": dropped, "trained_tokens": kept_labels(rows)}
+                record = {"condition": condition, "recipe": asdict(recipe), **counts, **record}
+                _save(trained, checkpoint.tokenizer, record, scratch / "final", out)
+        if leads:
+            shutil.rmtree(scratch, ignore_errors=True)
+    if group:
+        group.wait_for_everyone()
+    return out
+
+
+def check_training(
+    checkpoint: Checkpoint, examples: Sequence[Example], conditions: Sequence[str], recipe: Recipe
+) -> None:
+    """Everything that can be refused before a folder is claimed."""
+    require(examples and all(isinstance(e, Example) for e in examples), "give a list of examples from mm.encode")
+    protects = any(any(example.protected) for example in examples) or set(conditions) <= {"plain", "goldfish"}
+    require(protects, "no token is protected, so the masked model would be a plain one")
+    require(recipe.batch_size % processes() == 0, f"batch_size must be a multiple of the {processes()} processes")
+    example = next((example for example in examples if example.protected_positions), examples[0])
+    fits = max(max(e.ids, default=0) for e in examples) < len(checkpoint.tokenizer)
+    same = checkpoint.tokenizer(example.text, add_special_tokens=False, verbose=False)["input_ids"] == example.ids
+    require(fits and same, f"the examples were not encoded with the tokenizer of {checkpoint.name}")
+
+
+def result_settings(recipe: Recipe) -> dict[str, Any]:
+    """The settings that change what is learned. A stopped run may go on with others changed."""
+    return {k: v for k, v in asdict(recipe).items() if k not in ("save_steps", "gradient_checkpointing")}
+
+
+def fingerprint(checkpoint: Checkpoint) -> str | list[str]:
+    """A Hub model is known by its name, and a local one by its weights."""
+    if not Path(checkpoint.name).is_dir():
+        return checkpoint.name
+    hashes = []
+    for path in sorted(p for p in Path(checkpoint.name).iterdir() if p.suffix in (".safetensors", ".bin")):
+        with path.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashes
+
+
+def training_record(folder: Path) -> dict[str, Any]:
+    return read_json(folder / RECORD)
+
+
+def _save(model: torch.nn.Module, tokenizer: Any, record: dict[str, Any], draft: Path, out: Path) -> None:
+    """`config.json` moves last: without it the folder is no checkpoint, to transformers or to us."""
+    shutil.rmtree(draft, ignore_errors=True)
+    with quietly():
+        model.save_pretrained(draft)  # type: ignore[operator]
+        tokenizer.save_pretrained(draft)
+    write_json(draft / RECORD, record)
+    for path in sorted((p for p in draft.rglob("*") if p.is_file()), key=lambda path: path.name == "config.json"):
+        (out / path.relative_to(draft)).parent.mkdir(exist_ok=True)
+        publish(path, out / path.relative_to(draft))
