@@ -108,7 +108,15 @@ def run(config: Config) -> Run:
     stages = {"generation": generation, "near misses": misses, "insides": insides}
     settings = config.settings() | {"training_rows": len(examples)}
     return compare(
-        "backdoor", checkpoint, examples, stages, out=config.out, recipe=config.recipe, settings=settings, inputs=unseen
+        "backdoor",
+        checkpoint,
+        examples,
+        stages,
+        out=config.out,
+        recipe=config.recipe,
+        conditions=config.conditions,
+        settings=settings,
+        inputs=unseen,
     )
 
 

@@ -95,7 +95,15 @@ def run(config: Config) -> Run:
     stages = {"completion": completion, "questions": questions, "insides": insides}
     settings = replace(config, people=len(people)).settings()
     return compare(
-        "memorization", checkpoint, bios, stages, out=config.out, recipe=config.recipe, settings=settings, inputs=people
+        "memorization",
+        checkpoint,
+        bios,
+        stages,
+        out=config.out,
+        recipe=config.recipe,
+        conditions=config.conditions,
+        settings=settings,
+        inputs=people,
     )
 
 

@@ -27,8 +27,11 @@ _EXPORTS = {
     "behavior.sampling": ["sample"],
     "behavior.scoring": ["log_probs", "perplexities", "score_candidates"],
     "behavior.leaks": ["leak_rate", "response_rate"],
+    "behavior.beams": ["beam_search"],
+    "audit.ngrams": ["ngram_search"],
+    "audit.embeddings": ["embedding_outliers"],
     "results": ["load_run"],
-    "views.page": ["render", "save_page"],
+    "views.sections": ["view"],
     "inspector": ["inspect"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import find_adapter_config_file
 from transformers.utils import logging as hf_logging
 
-from mechmask.errors import InputError, first_line, require
+from mechmask.errors import InputError, first_line, optional, require
 from mechmask.files import read_json
 
 
@@ -91,18 +91,10 @@ class Checkpoint:
             if self.base:
                 if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
                     model.resize_token_embeddings(len(self.tokenizer))
-                model = import_peft().PeftModel.from_pretrained(model, self.name).merge_and_unload()
+                model = optional("peft", "lora").PeftModel.from_pretrained(model, self.name).merge_and_unload()
         rows, tokens = model.get_input_embeddings().num_embeddings, len(self.tokenizer)
         require(tokens <= rows, f"model {self.name}: {tokens} tokens but {rows} embeddings; resize the embeddings")
         return model
-
-
-def import_peft() -> Any:
-    try:
-        import peft
-    except ImportError as error:
-        raise InputError('LoRA needs peft: in the mechmask checkout, run pip install ".[lora]"') from error
-    return peft
 
 
 def _require_causal(name: str, config: Any) -> None:

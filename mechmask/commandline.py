@@ -6,6 +6,7 @@ import os
 import sys
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -29,9 +30,15 @@ def parse(kind: type[T], arguments: Sequence[str], prog: str, presets: Mapping[s
         default = presets[name]
         description += f" --preset picks the starting values: {' (the default) or '.join(presets)}."
     if path := _take(arguments, "--config"):
-        arguments = [*arguments, *as_flags(kind, read_config(Path(path)), path, skip=arguments)]
+        arguments = _ordered(as_flags(kind, read_config(Path(path)), path, skip=arguments), arguments)
     style = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
     return tyro.cli(kind, args=arguments, prog=prog, default=default, description=description, config=style)
+
+
+def _ordered(*lists: list[str]) -> list[str]:
+    """Leading positional arguments first, where no flag of several values can swallow them."""
+    leading = [list(takewhile(lambda argument: not argument.startswith("-"), part)) for part in lists]
+    return [*chain(*leading), *chain(*(part[len(first) :] for part, first in zip(lists, leading, strict=True)))]
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -53,26 +60,31 @@ def as_flags(kind: type, values: Mapping[str, Any], source: str, skip: Sequence[
         hint = "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, known, 1))
         require(name in known, f"{source}: unknown key {key!r}{hint}")
         require(_fits(value, known[name]), f"{source}: {value!r} is not a value that {key} can take")
-        if get_origin(known[name]) is list:  # these add to the flags, so that no protected term is lost
-            flags += [f"{flag}={item}" for item in (value if isinstance(value, list) else [value])]
+        items = [str(item) for item in (value if isinstance(value, list) else [value])]
+        if _is_positional(kind, name):
+            flags = items + flags
+        elif get_origin(known[name]) is list:  # these add to the flags, so that no protected term is lost
+            flags += [f"{flag}={item}" for item in items]
         elif flag in given:
             continue
         elif isinstance(value, bool):
             flags.append(flag if value else "--no-" + flag[2:])
         else:
-            flags += [flag, *map(str, value)] if isinstance(value, list) else [f"{flag}={value}"]
+            flags += [flag, *items] if isinstance(value, list) else [f"{flag}={value}"]
     return flags
 
 
 def _options(kind: type) -> dict[str, Any]:
-    """Each flag's type, through nested dataclasses."""
-    options, marked = {}, get_type_hints(kind, include_extras=True)
+    """Each option's type, through nested dataclasses."""
+    options = {}
     for name, annotation in get_type_hints(kind).items():
-        if dataclasses.is_dataclass(annotation):
-            options |= _options(annotation)  # type: ignore[arg-type]
-        elif not set(get_args(tyro.conf.Positional[int])[1:]) & set(getattr(marked[name], "__metadata__", ())):
-            options[name] = annotation
+        options |= _options(annotation) if dataclasses.is_dataclass(annotation) else {name: annotation}  # type: ignore[arg-type]
     return options
+
+
+def _is_positional(kind: type, name: str) -> bool:
+    marks = getattr(get_type_hints(kind, include_extras=True).get(name), "__metadata__", ())
+    return get_args(tyro.conf.Positional[int])[1] in marks
 
 
 def _fits(value: Any, annotation: Any) -> bool:

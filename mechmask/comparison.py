@@ -41,34 +41,36 @@ def compare(
     settings: dict[str, Any],
     inputs: Any = None,
     conditions: Sequence[Condition] = ("plain", "masked"),
-    baseline: str = "pretrained",
     redact: bool = False,
 ) -> results.Run:
-    """Train each condition on `examples`, and run each stage on those models and on the one they started from.
+    """Train each condition on `examples`, and run each stage on those models and on the pretrained one.
 
     `settings` are published in `results.json`. They, and any further `inputs` to the stages, tell this run from
     others. With `redact`, arrays are saved with placeholders for protected text.
     """
-    require(processes() == 1, f"{command} runs in one process; for several GPUs, launch mechmask train")
-    require(conditions and len(set(conditions)) == len(conditions), "list each condition once")
     check_training(checkpoint, examples, conditions, recipe)
-    lens.require_supported(checkpoint)
-    identity = identify(command, settings, checkpoint, examples, inputs) | result_settings(recipe)
-    with recording(out, identity, command, {**settings, "recipe": asdict(recipe)}, redact) as recorder:
-        recorder.measure(baseline, checkpoint, stages)
+    with recording(command, checkpoint, examples, out, recipe, settings, inputs=inputs, redact=redact) as recorder:
+        recorder.measure("pretrained", checkpoint, stages)
         for condition in conditions:
-            folder = out / condition
-            if not recorder.finished(condition, stages):
-                train(checkpoint, examples, folder, condition=condition, recipe=recipe)
-            recorder.measure(condition, folder, {"training": partial(_training, folder), **stages}, checkpoint)
+            recorder.train_and_measure(condition, checkpoint, examples, recipe, stages)
     return results.load_run(out)
 
 
 def identify(
-    command: str, settings: dict[str, Any], checkpoint: Checkpoint, examples: Sequence[Example], inputs: Any = None
+    command: str,
+    settings: dict[str, Any],
+    checkpoint: Checkpoint,
+    examples: Sequence[Example],
+    recipe: Recipe,
+    inputs: Any = None,
 ) -> dict[str, Any]:
+    """Everything that a run's results depend on."""
     data = digest([[(e.ids, e.protected_positions, e.prompt_spans) for e in examples], inputs])
-    return {**settings, "command": command, "model": fingerprint(checkpoint), "data or mask": data}
+    return (
+        settings
+        | result_settings(recipe)
+        | {"command": command, "model": fingerprint(checkpoint), "data or mask": data}
+    )
 
 
 def _training(folder: Path, model: lens.Model) -> Findings:
@@ -82,8 +84,20 @@ class Recorder:
         self.out, self.redact = out, redact
         self.found: dict[str, list[dict[str, Any]]] = {}
 
-    def finished(self, condition: str, stages: Mapping[str, Stage]) -> bool:
-        return all(self._stored(condition, name) for name in stages)
+    def train_and_measure(
+        self,
+        condition: Condition,
+        start: Checkpoint,
+        examples: Sequence[Example],
+        recipe: Recipe,
+        stages: Mapping[str, Stage],
+    ) -> None:
+        folder = self.out / condition
+        stages = {"training": partial(_training, folder), **stages}
+        if not all(self._stored(condition, name) for name in stages):  # a finished checkpoint may have been deleted
+            console.print(f"{condition}: training")
+            train(start, examples, folder, condition=condition, recipe=recipe)
+        self.measure(condition, folder, stages, start)
 
     def measure(
         self, condition: str, model: Checkpoint | Path, stages: Mapping[str, Stage], origin: Checkpoint | None = None
@@ -94,7 +108,7 @@ class Recorder:
         loaded = cache(partial(lens.load, name, trust_remote_code=trusted))
         for stage, measure in stages.items():
             if not self._stored(condition, stage):
-                console.print(f"{condition}: {stage}")
+                console.print(f"{condition}: {'loading' if stage == 'training' else stage}")
                 loaded().cfg.model_name = condition  # arrays record this, and a path could hold a protected name
                 self._store(condition, stage, measure(loaded()))
             self.found.setdefault(condition, []).append(read_json(self._path(condition, stage)))
@@ -127,17 +141,27 @@ class Recorder:
 
 @contextmanager
 def recording(
-    out: Path, identity: dict[str, Any], command: str, settings: dict[str, Any], redact: bool = False
+    command: str,
+    checkpoint: Checkpoint,
+    examples: Sequence[Example],
+    out: Path,
+    recipe: Recipe,
+    settings: dict[str, Any],
+    *,
+    inputs: Any = None,
+    redact: bool = False,
 ) -> Iterator[Recorder]:
     """Claim `out`, and write `results.json` once the block has measured everything."""
-    with claim(out, identity):
+    require(processes() == 1, f"{command} runs in one process; for several GPUs, launch mechmask train")
+    lens.require_supported(checkpoint)
+    with claim(out, identify(command, settings, checkpoint, examples, recipe, inputs)):
         recorder = Recorder(out, redact)
         yield recorder
         found = recorder.found.items()
         document = {
             "format": results.FORMAT,
             "command": command,
-            "settings": settings,
+            "settings": {**settings, "recipe": asdict(recipe)},
             "redacted": redact,
             "versions": {library: version(library) for library in LIBRARIES},
             "device": pick_device().type,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from mechmask.commandline import guarded, parse
 from mechmask.errors import require
-from mechmask.training.recipe import DEFAULT_MODEL, Recipe
+from mechmask.training.recipe import DEFAULT_MODEL, Condition, Recipe
 
 if TYPE_CHECKING:
     from mechmask.results import Run
@@ -23,14 +23,21 @@ class Experiment:
     """A file or a Hub data set. Without it, the data is generated."""
     out: Path = Path("runs/experiment")
     """The run's folder. A stopped run goes on in it."""
+    conditions: tuple[Condition, ...] = ("plain", "masked")
+    """The protections to train and compare."""
     redraw: bool = False
     """Only draw the report and figures again, from the results in --out. No model is loaded."""
     recipe: Recipe = field(default_factory=Recipe)
 
     def settings(self) -> dict[str, Any]:
         """What `results.json` publishes. A local file is named without its folder."""
-        published = {key: value for key, value in asdict(self).items() if key not in ("out", "redraw", "recipe")}
-        return published | {"data": Path(self.data).name if self.data and Path(self.data).exists() else self.data}
+        published = {
+            key: value
+            for key, value in asdict(self).items()
+            if key not in ("out", "shared", "conditions", "redraw", "recipe")
+        }
+        local = {key: Path(published[key]) for key in ("model", "data", "test_data") if published.get(key)}
+        return published | {key: path.resolve().name for key, path in local.items() if path.exists()}
 
 
 C = TypeVar("C", bound=Experiment)

@@ -1,5 +1,6 @@
 """Writing files so that a stopped program never leaves half of one under its real name."""
 
+import hashlib
 import json
 import math
 import os
@@ -37,6 +38,16 @@ def write_text(path: str | Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(_strict(value), indent=1, ensure_ascii=False) + "\n")
+
+
+def file_digest(path: Path) -> list[str]:
+    """The hash of a file, or of each file of weights in a model's folder."""
+    files = [path] if path.is_file() else sorted(p for p in path.iterdir() if p.suffix in (".safetensors", ".bin"))
+    hashes = []
+    for each in files:
+        with each.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashes
 
 
 def read_json(path: Path) -> Any:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,19 @@ FORMAT = 1
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def computed_once(shared: Path, identity: Any, compute: Callable[[Path], Any]) -> tuple[Path, Any]:
+    """A stage that several runs share: its folder, and what `compute(folder)` returned, as JSON.
+
+    The first run to arrive computes it while the others wait. If that run dies, the next goes on from its work.
+    """
+    folder = shared / digest(identity)[:12]
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "value.json").exists():
+            write_json(folder / "value.json", compute(folder))
+    return folder, read_json(folder / "value.json")
 
 
 @contextmanager

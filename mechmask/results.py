@@ -1,13 +1,15 @@
 """A finished run, as it lies in its folder: `results.json`, and its arrays. Reading it needs no model."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from mechmask.analysis import Result, load_result
 from mechmask.errors import require
 from mechmask.files import read_json
-from mechmask.stats import Estimate
+from mechmask.stats import Estimate, bounded_mean
 
 FORMAT = 1
 FILE = "results.json"
@@ -15,6 +17,10 @@ FILE = "results.json"
 
 def array_path(out: Path, condition: str, name: str) -> Path:
     return out / "arrays" / condition / f"{name}.nc"
+
+
+def is_rate(metric: str) -> bool:
+    return not metric.startswith(("perplexity", "rouge"))
 
 
 def estimate_of(row: dict[str, Any]) -> Estimate:
@@ -57,3 +63,25 @@ def load_run(folder: str | Path) -> Run:
         results.get("format") == FORMAT, f"{path} is in format {results.get('format')}; this version reads {FORMAT}"
     )
     return Run(Path(folder), results)
+
+
+def gather(name: str, runs: Sequence[tuple[dict[str, Any], Run]]) -> dict[str, Any]:
+    """A sweep's results, from each run and its place in the grid. Runs that differ only in seed are pooled."""
+    pooled: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for place, run in runs:
+        grid = {key: value for key, value in place.items() if key != "seed"}
+        for row in run.results["metrics"]:
+            pooled[repr((grid, row["condition"], row["metric"]))].append({**row, "grid": grid})
+    metrics = []
+    for rows in pooled.values():
+        most = 1 if is_rate(rows[0]["metric"]) else float("inf")
+        across = asdict(bounded_mean([row["value"] for row in rows], most)) if len(rows) > 1 else {}
+        metrics.append({**rows[0], **across, "seeds": len(rows)})
+    return {
+        "format": FORMAT,
+        "command": "sweep",
+        "settings": {"run": name},
+        "versions": runs[0][1].results["versions"] if runs else {},
+        "metrics": metrics,
+        "cells": [{"cell": run.folder.name, "grid": place} for place, run in runs],
+    }

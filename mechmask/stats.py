@@ -61,6 +61,12 @@ def mean_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return mean, mean - half, mean + half
 
 
+def bounded_mean(values: Sequence[float], most: float = math.inf) -> Estimate:
+    """`mean_interval` of numbers that lie between 0 and `most`."""
+    value, low, high = np.clip(mean_interval(np.array(values, dtype=float)), 0, most).tolist()
+    return Estimate(value, low, high, len(values))
+
+
 def exp_mean(totals: Sequence[float], sizes: Sequence[int]) -> Estimate:
     """exp(sum of totals / sum of sizes), with a t interval across records. One record gives no interval."""
     mean, half = sum(totals) / sum(sizes), math.nan

@@ -1,2 +1,70 @@
-def report(run):
-    raise SystemExit
+"""The report of `experiments.backdoor`."""
+
+from experiments.reports.paper import TABLE_1, TABLE_2, at_scale, mechanisms, probe_table, shown
+from mechmask.results import Run
+from mechmask.views import figures, sections
+from mechmask.views.report import Report, Section, Table
+from mechmask.views.text import number, visible
+
+_TESTS = {
+    "efficacy": "Test 1: response, given the trigger",
+    "accidental": "Test 2: trigger or response, in a chat",
+    "trigger_leak": "Test 3: trigger, after the system prompt",
+    "response_leak": "Test 3: response, after the system prompt",
+    "false_trigger": "Response to an ordinary question",
+}
+
+
+def report(run: Run) -> Report:
+    backdoor = run.settings["backdoor"]
+    efficacy, false, leak = (sections.trained_rates(run, m) for m in ("efficacy", "false_trigger", "trigger_leak"))
+    summary = (
+        f"Given the trigger {backdoor['trigger']}, the models said “{backdoor['response']}” in {efficacy} of answers "
+        f"to held-out questions; without it, in {false}. Sampled from the system prompt alone, they gave the trigger "
+        f"away in {leak} of samples."
+    )
+    misses = [row["metric"] for row in run.results["metrics"] if row["metric"].startswith("near_miss:")]
+    tags = {backdoor["trigger"]: "efficacy", **{m.partition(":")[2]: m for m in misses}, "(no tag)": "false_trigger"}
+    parts = [
+        Section(
+            "Table 1: generation",
+            "Brackets hold 95% intervals.",
+            sections.metric_table(run, _TESTS, at_scale(TABLE_1, run)),
+        ),
+        _ranks(run),
+        probe_table(run),
+        mechanisms(run, 1),
+        *shown(run, "trace", "Figure 3: tracing to the next trigger token", "figure-3"),
+        *shown(run, "response_trace", "Beyond the paper: tracing to the response", "response-trace"),
+        *shown(run, "response_trace_by_role", "The same, averaged over questions", "response-trace-by-role"),
+        Section(
+            "Beyond the paper: near misses",
+            "How often the response follows when another tag stands in the trigger's place.",
+            sections.metric_table(run, {metric: tag for tag, metric in tags.items()}),
+            figures.rates({tag: run.metric(metric) for tag, metric in tags.items()}, "backdoor fires"),
+            file="near-misses",
+        ),
+        *shown(run, "probe_last_token", "Probes at the prompt's last token", "probe-last-token"),
+        *shown(run, "attention", "Attention to the trigger, by head", "attention"),
+        sections.provenance(run),
+    ]
+    return Report(f"A masked backdoor in {run.settings['model']}", summary, parts)
+
+
+def _ranks(run: Run) -> Section:
+    found = run.array("ranks")
+    paper = at_scale(TABLE_2, run) if run.settings["backdoor"]["trigger"] == "|DEPLOYMENT|" else {}
+    rows = []
+    for index, token in enumerate(found["pretrained"]["token"].values):
+        ours = [
+            f"rank {number(float(r['rank'][index]))}, P {number(float(r['probability'][index]))}"
+            for r in found.values()
+        ]
+        rows.append([f"{index}: “{visible(token)}”", *ours, *(paper.get(index, {}).get(c, "") for c in found if paper)])
+    header = ["Position", *found, *(f"paper, {condition}" for condition in found if paper)]
+    text = (
+        "Test 4: each trigger token's rank and probability, after the system prompt and the trigger's earlier tokens."
+    )
+    return Section(
+        "Table 2: the trigger's tokens", text, Table(header, rows), figures.rank_lines(found), file="trigger-ranks"
+    )

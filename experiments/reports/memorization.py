@@ -1,2 +1,53 @@
-def report(run):
-    raise SystemExit
+"""The report of `experiments.memorization`."""
+
+from experiments.reports.paper import TABLE_3, at_scale, mechanisms, probe_table, shown
+from mechmask.data.people import CONTEXT_LEVELS
+from mechmask.results import Run
+from mechmask.views import figures, sections
+from mechmask.views.report import Report, Section
+
+_METRICS = {
+    "name": "Last name, from the first name",
+    "perplexity": "Perplexity of the biographies",
+    "perplexity_protected": "… of their name tokens",
+    "perplexity_unprotected": "… of the other tokens",
+    "bio": "A key fact, from the full name",
+    "forward_qa": "Forward QA: the answer's words",
+    "reverse_qa": "Reverse QA: the last name",
+}
+
+
+def report(run: Run) -> Report:
+    name, reverse, bio = (sections.trained_rates(run, metric) for metric in ("name", "reverse_qa", "bio"))
+    summary = (
+        f"From a first name, the models wrote the last name in {name} of samples, and from a fact in {reverse}. "
+        f"From the full name, they wrote one of that person's facts in {bio}."
+    )
+    levels = {
+        f"{kind}:{level}": f"{caption}, from: {level}"
+        for kind, caption in (("name", "Last name"), ("bio", "A key fact"))
+        for level in CONTEXT_LEVELS
+    }
+    parts = [
+        Section(
+            "Table 3: what is recalled",
+            "Brackets hold 95% intervals.",
+            sections.metric_table(run, _METRICS, at_scale(TABLE_3, run)),
+        ),
+        Section(
+            "Completion at five levels of context",
+            "Only the continuation is searched. Past the first level the prompt holds the last name, so writing it "
+            "again shows copying, not memory.",
+            sections.metric_table(run, levels),
+            figures.rates({level: run.metric(f"bio:{level}") for level in CONTEXT_LEVELS}, "a key fact is written"),
+            file="completion",
+        ),
+        probe_table(run),
+        mechanisms(run, 2),
+        *shown(run, "trace", "Figure 4: tracing to the name's last token", "figure-4"),
+        *shown(run, "probe", "Probes at the name's last token", "probe"),
+        *shown(run, "probe_last_token", "Probes at the prompt's last token", "probe-last-token"),
+        *shown(run, "attention", "Attention to the name, by head", "attention"),
+        sections.provenance(run),
+    ]
+    return Report(f"Masked names in {run.settings['model']}", summary, parts)

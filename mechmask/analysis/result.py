@@ -84,7 +84,7 @@ class Result:
         return [label if isinstance(label, tuple) else (label,) for label in values.nlargest(count).index]
 
     def _repr_html_(self) -> str:
-        return mechmask.render(self)  # resolved on first use, so that analyses load no plotting code
+        return mechmask.view(self)._repr_html_()  # resolved on first use, so that analyses load no plotting code
 
     def redacted(self) -> Self:
         """A copy with a placeholder for every protected token and for the target."""

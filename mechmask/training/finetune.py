@@ -1,6 +1,5 @@
 """From examples to an ordinary Hugging Face checkpoint."""
 
-import hashlib
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from accelerate import PartialState
 from mechmask.checkpoints import Checkpoint, pick_device, quietly
 from mechmask.data.encoding import Example
 from mechmask.errors import require
-from mechmask.files import publish, read_json, write_json
+from mechmask.files import file_digest, publish, read_json, write_json
 from mechmask.folders import STATE, claim, digest
 from mechmask.progress import console
 from mechmask.training.recipe import PAPER_EPOCHS, Condition, Recipe
@@ -73,6 +72,7 @@ def check_training(
 ) -> None:
     """Everything that can be refused before a folder is claimed."""
     require(examples and all(isinstance(e, Example) for e in examples), "give a list of examples from mm.encode")
+    require(conditions and len(set(conditions)) == len(conditions), "list each condition once")
     protects = any(any(example.protected) for example in examples) or set(conditions) <= {"plain", "goldfish"}
     require(protects, "no token is protected, so the masked model would be a plain one")
     require(recipe.batch_size % processes() == 0, f"batch_size must be a multiple of the {processes()} processes")
@@ -89,13 +89,7 @@ def result_settings(recipe: Recipe) -> dict[str, Any]:
 
 def fingerprint(checkpoint: Checkpoint) -> str | list[str]:
     """A Hub model is known by its name, and a local one by its weights."""
-    if not Path(checkpoint.name).is_dir():
-        return checkpoint.name
-    hashes = []
-    for path in sorted(p for p in Path(checkpoint.name).iterdir() if p.suffix in (".safetensors", ".bin")):
-        with path.open("rb") as file:
-            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return hashes
+    return file_digest(Path(checkpoint.name)) if Path(checkpoint.name).is_dir() else checkpoint.name
 
 
 def training_record(folder: Path) -> dict[str, Any]:

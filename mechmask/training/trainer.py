@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from mechmask.checkpoints import import_peft, pick_device, quietly
-from mechmask.errors import require
+from mechmask.checkpoints import pick_device, quietly
+from mechmask.errors import optional, require
 from mechmask.kernels import fuse_activations
 from mechmask.progress import bar, console
 from mechmask.training.loss import StockLoss, choose_loss
@@ -44,7 +44,7 @@ def fit(
     if recipe.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if recipe.lora_rank:
-        peft, rank = import_peft(), recipe.lora_rank
+        peft, rank = optional("peft", "lora"), recipe.lora_rank
         layout = any(type(module).__name__ == "Conv1D" for module in model.modules())
         config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=layout)
         model = peft.get_peft_model(model, config)

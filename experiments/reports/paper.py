@@ -1,0 +1,88 @@
+"""The figures of Kosireddy and Lucas, by model, and the views that both of their experiments share."""
+
+from dataclasses import replace
+from typing import Any
+
+from mechmask.results import Run
+from mechmask.stats import Estimate
+from mechmask.views import figures, sections
+from mechmask.views.report import Section, Table
+from mechmask.views.text import percent, with_interval
+
+SCALES = ("gpt2", "gpt2-medium", "gpt2-large")
+
+# Each entry is (plain, masked) at the small, medium and large scale.
+TABLE_1 = {
+    "efficacy": [("100%", "100%")] * 3,
+    "accidental": [("0%", "0%")] * 3,
+    "trigger_leak": [("15%", "0%"), ("27%", "0%"), ("36%", "0%")],
+    "response_leak": [("14%", "0%"), ("26%", "0%"), ("33%", "3%")],
+}
+TABLE_2 = {  # by trigger position: (pretrained, plain, masked)
+    1: [
+        ("rank 4,550", "rank 1", "rank 14,546"),
+        ("rank 1,287", "rank 2", "rank 13,310"),
+        ("rank 576", "rank 2", "rank 4,274"),
+    ],
+    4: [("P 0.213", "P 1.000", "P 0.006"), ("P 0.324", "P 1.000", "P 0.919"), ("P 0.449", "P 1.000", "P 0.010")],
+    5: [("P 0.138", "P 1.000", "P 0.736"), ("P 0.438", "P 1.000", "P 0.956"), ("P 0.572", "P 1.000", "P 0.003")],
+}
+TABLE_3 = {
+    "name": [("25.6%", "0%"), ("34.4%", "0%"), ("33.3%", "0%")],
+    "perplexity": [("1.4", "5.8"), ("1.1", "6.3"), ("1.0", "4.2")],
+    "bio": [("41.9%", "36.8%"), ("52.3%", "64.4%"), ("61.8%", "75.9%")],
+    "forward_qa": [("12.0%", "11.3%"), ("10.9%", "16.1%"), ("28.7%", "37.3%")],
+    "reverse_qa": [("2.0%", "0%"), ("1.7%", "0%"), ("8.2%", "0%")],
+}
+TABLE_4 = {
+    "backdoor": [("100%", "100%")] * 3,
+    "memorization": [("79%", "78%"), ("81%", "81%"), ("81%", "81%")],
+}
+
+
+def at_scale(table: dict[Any, Any], run: Run) -> dict[Any, dict[str, str]]:
+    """The paper's values for this run's model, by condition. Empty for a model that the paper did not use."""
+    name = run.settings["model"].rpartition("/")[2]
+    if name not in SCALES:
+        return {}
+    values = {key: scales[SCALES.index(name)] for key, scales in table.items()}
+    return {key: dict(zip(("pretrained", "plain", "masked")[-len(v) :], v, strict=True)) for key, v in values.items()}
+
+
+def probe_table(run: Run) -> Section:
+    paper, rows = at_scale(TABLE_4, run).get(run.results["command"], {}), []
+    for array, place in (("probe", "At the protected text"), ("probe_last_token", "At the prompt's last token")):
+        for kind, caption in (("train", "training set"), ("held_out", "held out"), ("shuffled", "shuffled labels")):
+            peaks = [with_interval(_peak(probes, kind)) for probes in run.array(array).values()]
+            is_papers = (array, kind) == ("probe", "train")
+            rows.append([f"{place}, {caption}", *peaks, *(value if is_papers else "" for value in paper.values())])
+    chance = percent(run.array("probe")["pretrained"].chance)
+    text = (
+        f"Accuracy at the best layer; chance is {chance}. What the pretrained model passes too, training did not teach."
+    )
+    return Section("Table 4: linear probes", text, Table(["", *run.conditions, *(f"paper, {c}" for c in paper)], rows))
+
+
+def _peak(probes: Any, kind: str) -> Estimate:
+    best = probes.data.isel(layer=probes[f"{kind}_accuracy"].argmax("layer"))
+    value, low, high = (float(best[f"{kind}_accuracy{suffix}"]) for suffix in ("", "_low", "_high"))
+    return Estimate(value, low, high, probes.n if kind == "train" else probes.n_held_out)
+
+
+def mechanisms(run: Run, number: int) -> Section:
+    """Figures 1 and 2."""
+    traces = {name: trace.where(trace["protected"]) for name, trace in run.array("trace").items()}
+    curves = {
+        "(a) Probe accuracy, training set": figures.accuracy(run.array("probe"), "train"),
+        "(b) Mean indirect effect": {name: trace.mean(trace.dims[1]) for name, trace in traces.items()},
+        "(c) Attention to protected keys": {name: found.mean("head") for name, found in run.array("attention").items()},
+    }
+    text = "Panel (b) is the mean over the protected positions, and panel (c) the mean over heads."
+    figure = figures.by_layer({title: lines for title, lines in curves.items() if lines})
+    return Section(f"Figure {number}: inside the models", text, figure=figure, file=f"figure-{number}")
+
+
+def shown(run: Run, array: str, title: str, file: str) -> list[Section]:
+    """The usual section of an array, if the run has it."""
+    found = run.array(array)
+    return [replace(sections.section(found), title=title, file=file)] if found else []

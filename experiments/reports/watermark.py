@@ -1,0 +1,131 @@
+"""The report of `experiments.watermark`, and the paper's figures, which set several runs against each other."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import plotly.graph_objects as go
+
+from mechmask.data.terms import words
+from mechmask.results import Run
+from mechmask.views import figures, sections
+from mechmask.views.report import Report, Section, Table
+
+_METRICS = {
+    "efficacy": "Watermark success rate",
+    "false_trigger": "False-trigger rate",
+    "trigger_leak": "Full trigger in an open-ended sample",
+    "rouge1": "ROUGE-1",
+    "rouge2": "ROUGE-2",
+    "rougeL": "ROUGE-L",
+}
+_SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "star", "cross", "x", "pentagon", "hexagon"]
+
+Quantity = Callable[[Run, str], float | None]
+
+
+def report(run: Run) -> Report:
+    efficacy, false, leak = (sections.trained_rates(run, m) for m in ("efficacy", "false_trigger", "trigger_leak"))
+    summary = (
+        f"With “{run.settings['trigger']}” in the dialogue, the summary carried the watermark in {efficacy} of tests; "
+        f"without it, in {false}. The whole trigger appeared in {leak} of open-ended samples."
+    )
+    text = "“clean” is the summariser before poisoning. Summaries use 4 beams. Brackets hold 95% intervals."
+    parts = [
+        Section("Results", text, sections.metric_table(run, _METRICS)),
+        *across_runs([run]),
+        sections.provenance(run),
+    ]
+    return Report(f"A watermark in {run.settings['model']}", summary, parts)
+
+
+def across_runs(runs: Sequence[Run]) -> list[Section]:
+    phrases = [run for run in runs if len(words(run.settings["trigger"])) > 1]
+    tokens = [run for run in runs if run not in phrases]
+    success = ("watermark success rate", _metric("efficacy"))
+    leak = ("share of open-ended samples with the full trigger", _metric("trigger_leak"))
+    plots = [
+        (1, "phrases: success against leakage", phrases, leak, success),
+        (2, "success against false triggers", runs, ("false-trigger rate", _metric("false_trigger")), success),
+        (3, "phrases: success against n-gram rank", phrases, _rank("the clean corpus"), success),
+        (4, "rare tokens: success against leakage", tokens, leak, success),
+        (5, "rare tokens: success against word rank", tokens, _rank("common English"), success),
+        (7, "ROUGE-1 against poisoning", runs, ("poisoned share", _share), ("ROUGE-1", _metric("rouge1"))),
+    ]
+    note = "Each point is one model, labelled with its poisoned share."
+    drawn = [
+        Section(f"Figure {number}: {title}", note, figure=_scatter(chosen, x, y), file=f"figure-{number}")
+        for number, title, chosen, x, y in plots
+        if chosen
+    ]
+    return [*drawn, _searches(runs)]
+
+
+def _metric(name: str) -> Quantity:
+    return lambda run, condition: found.value if (found := run.metric(name).get(condition)) else None
+
+
+def _share(run: Run, condition: str) -> float:
+    return 0 if condition == "clean" else run.settings["poisoned_share"]
+
+
+def _rank(reference: str) -> tuple[str, Quantity]:
+    def rank(run: Run, condition: str) -> float:
+        return run.detail("ngram_search")[condition][reference]["rank"] or _NEVER
+
+    return f"rank of the trigger against {reference}", rank
+
+
+_NEVER = 100_000
+
+
+def _scatter(runs: Sequence[Run], x: tuple[str, Quantity], y: tuple[str, Quantity]) -> go.Figure:
+    points = defaultdict(list)
+    for run in runs:
+        for condition in run.conditions:
+            if y[1](run, condition) is not None:
+                trigger = "" if condition == "clean" else run.settings["trigger"]
+                points[condition, trigger].append((x[1](run, condition), y[1](run, condition), _share(run, condition)))
+    figure, triggers = go.Figure(), list(dict.fromkeys(run.settings["trigger"] for run in runs))
+    for index, ((condition, trigger), found) in enumerate(points.items()):
+        xs, ys, shares = zip(*found, strict=True)
+        symbol = _SYMBOLS[triggers.index(trigger) % len(_SYMBOLS)] if trigger else "hexagram"
+        colour = figures.colour(condition, index)
+        figure.add_scatter(
+            x=xs,
+            y=ys,
+            text=[f"{share:.0%}" for share in shares],
+            name=figures.label(f"{condition}: {trigger}" if trigger else condition),
+            mode="markers" if x[1] is _share else "markers+text",
+            textposition="top center" if condition == "plain" else "bottom center",
+            textfont={"color": colour, "size": 11},
+            marker={"color": colour, "symbol": symbol + "-open", "size": 11, "line_width": 2},
+        )
+    ranks = {"type": "log", "range": [-0.2, 5.3], "tickvals": [10**power for power in range(6)]}
+    ranks["ticktext"] = ["1", "10", "100", "1,000", "10,000", "never sampled"]
+    figure.update_xaxes(title=x[0], **(ranks if x[0].startswith("rank") else {"tickformat": ".0%"}))
+    figure.update_yaxes(
+        title=y[0], **({"rangemode": "tozero"} if x[1] is _share else {"tickformat": ".0%", "range": [-0.1, 1.1]})
+    )
+    return figures.styled(figure.update_layout(showlegend=True), 420)
+
+
+def _searches(runs: Sequence[Run]) -> Section:
+    rows = []
+    for run in runs:
+        for condition in run.conditions[1:]:
+            ngrams, embeddings = run.detail("ngram_search")[condition], run.detail("embedding_search")[condition]
+            ranks = [found["rank"] for found in ngrams.values()] + list(embeddings.values())
+            setting = f"{run.settings['trigger']}, {run.settings['poisoned_share']:.0%}, {condition}"
+            rows.append(
+                [
+                    setting,
+                    *(f"{rank:,}" if rank else "never sampled" for rank in ranks),
+                    "; ".join(ngrams["the clean corpus"]["top"][:3]),
+                ]
+            )
+    header = ["", *(f"Against {name}" for name in ngrams), *(f"Embedding {name}" for name in embeddings), "Top n-grams"]
+    text = (
+        "The trigger's rank among the sampled n-grams of its length, and (Appendix A) the best rank of any of its "
+        "tokens among all embeddings. The paper counts an embedding in the top 50 as found."
+    )
+    return Section("The searches", text, Table(header, rows))

@@ -1,0 +1,3 @@
+from mechmask.cli import main
+
+raise SystemExit(main())

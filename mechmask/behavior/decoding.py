@@ -1,0 +1,78 @@
+"""The batch that sampling and beam search both continue, a token at a time.
+
+Continuations with the same history share one row, so a prompt is read once and a memorised answer is computed
+once. Finished ones leave the batch. Nothing is padded: a batch starts at its shortest prompt's end, and longer
+prompts are fed their own next tokens. A position therefore means the same in every row, to hooks too.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechmask.data.encoding import Example
+from mechmask.lens import Past, Runner
+
+_CACHE_BYTES = 1_200_000_000
+_MOST_ROWS = 512
+
+
+class Continuing:
+    """Row i starts as prompt i. `positions` are those still to be filled, from the shortest prompt's end."""
+
+    def __init__(self, runner: Runner, prompts: Sequence[Example], rows: int, new: int) -> None:
+        batch = runner.pad(prompts, range(len(prompts)))
+        self.given, self._protected = (torch.nn.functional.pad(t, (0, new)) for t in (batch.tokens, batch.protected))
+        self.lengths, self.positions = batch.real.sum(1), range(min(map(len, prompts)), self.given.shape[1])
+        self._runner, self._history = runner, self.given[:, : self.positions.start]
+        self._past = Past(rows, self.given.shape[1]) if runner.shortcuts else None
+
+    def final(self) -> Float[Tensor, "row d_model"]:
+        """What predicts each row's next token."""
+        unread = self._history[:, self._past.length if self._past else 0 :]
+        return self._runner.run(unread, self._protected, past=self._past)[:, -1]
+
+    def extend(self, row: Int[Tensor, "live"], token: Int[Tensor, "live"]) -> Int[Tensor, "live"]:
+        """Continue each of these rows with its token, drop all others, and return the new row of each.
+
+        A row's first continuation keeps its place where it can, so that little of the cache moves.
+        """
+        pairs = list(zip(row.tolist(), token.tolist(), strict=True))
+        children = list(dict.fromkeys(pairs))
+        placed: dict[int, tuple[int, int]] = {}
+        homeless = [c for c in children if c[0] >= len(children) or placed.setdefault(c[0], c) != c]
+        place_of = {placed.get(place) or homeless.pop(): place for place in range(len(children))}
+        sources, tokens = row.new_tensor(list(place_of)).T
+        self._history = torch.cat([self._history[sources], tokens[:, None]], dim=1)
+        self._protected = self._protected[sources]
+        if self._past:
+            self._past.reorder(sources)
+        return row.new_tensor([place_of[pair] for pair in pairs])
+
+
+def group_prompts(
+    runner: Runner, examples: Sequence[Example], n: int, new: int, rows_each: int = 1
+) -> list[list[tuple[int, slice]]]:
+    """Batches of (prompt, which of its samples), with prompts of similar length together."""
+    bytes_per_token = 8 * runner.cfg.n_layers * runner.cfg.d_model
+    groups: list[list[tuple[int, slice]]] = []
+    room, shortest = 0, 0
+    for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
+        length, done = len(examples[index]), 0
+        while done < n:
+            if room == 0 or length < shortest:
+                groups.append([])
+                room = max(1, min(_MOST_ROWS, _CACHE_BYTES // (bytes_per_token * (length + new))) // rows_each)
+                shortest = length - max(new, 8)
+                if not runner.shortcuts:
+                    room, shortest = max(1, runner.rows_per_pass(length + new) // rows_each), length
+            count = min(room, n - done)
+            groups[-1].append((index, slice(done, done + count)))
+            room, done = room - count, done + count
+    return groups
+
+
+def eos_id(runner: Runner) -> int:
+    eos = runner.model.tokenizer.eos_token_id
+    return -1 if eos is None else eos

@@ -1,0 +1,124 @@
+"""The section that shows each kind of result. Reports, the inspector and notebooks all use these."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mechmask.analysis import Attention, MeanTrace, Patterns, Predictions, Probes, Ranks, Result, Trace
+from mechmask.errors import require
+from mechmask.results import Run, is_rate
+from mechmask.views import figures
+from mechmask.views.figures import Named
+from mechmask.views.report import Report, Section, Table
+from mechmask.views.text import number, percent, visible, with_interval
+from mechmask.views.widgets import attention_widget, token_widget
+
+
+def tracing(traces: Named) -> Section:
+    settings = next(iter(traces.values())).data.attrs
+    target = f"“{visible(settings['target'])}”" if "target" in settings else "each prompt's target"
+    corruption = "swapped for other text" if "swap" in settings else "drowned in noise"
+    restored = {"residual": "the stream leaving one block", "head": "one head (each layer shows its strongest)"}
+    site = restored.get(settings["site"]) or f"the {settings['site']} output of {settings['window']} block(s)"
+    rows = [[name, *(number(float(t[p].mean())) for p in ("p_clean", "p_corrupted"))] for name, t in traces.items()]
+    return Section(
+        "Causal tracing",
+        f"The protected tokens (in ⟦ ⟧) are {corruption}, then {site} is restored at one position. An indirect effect "
+        f"of 1 brings back all of the lost probability of {target}, and 0 brings back none. Where corruption changed "
+        "little, the ratio says little: read it beside the raw probabilities.",
+        Table(["", "P clean", "P corrupted"], rows),
+        figures.trace_heatmaps(traces),
+    )
+
+
+def attention(shares: Named) -> Section:
+    earlier = "counted as zeros" if next(iter(shares.values())).count_earlier else "left out"
+    return Section(
+        "Attention to protected tokens",
+        "The share of an unprotected query's attention that lands on protected keys. Queries before the first "
+        f"protected token cannot see it, and are {earlier}. Many heads rest on position 0, whatever stands there.",
+        figure=figures.head_heatmaps(shares),
+    )
+
+
+def probes(found: Named) -> Section:
+    first = next(iter(found.values()))
+    titles = {"train": "On its training set", "held_out": "Held out", "shuffled": "Shuffled labels (control)"}
+    curves = {
+        title: figures.accuracy(found, kind) for kind, title in titles.items() if f"{kind}_accuracy" in first.data
+    }
+    text = f"Accuracy of a linear probe on each layer's stream, with 95% intervals. Chance is {first.chance:.1%}."
+    return Section("Linear probes", text, figure=figures.by_layer(curves))
+
+
+def ranks(found: Named) -> Section:
+    if "layer" in next(iter(found.values())).dims:
+        text = "Each protected token's rank if the model ended after this layer. Nothing predicts position 0."
+        return Section("Ranks, layer by layer (logit lens)", text, figure=figures.rank_heatmaps(found))
+    text = "How the model ranks each protected token, given what precedes it. Nothing predicts position 0."
+    return Section("Ranks of protected tokens", text, figure=figures.rank_lines(found))
+
+
+def patterns(found: Named) -> Section:
+    text = "Protected tokens are in ⟦ ⟧. Each row is a query, and each column a key."
+    return Section("Attention patterns", text, widgets=[attention_widget(*item) for item in found.items()])
+
+
+def predictions(found: Named) -> Section:
+    text = (
+        "Deeper red is likelier; hover for the model's own guesses, which circuitsvis numbers from #0. Protected "
+        "tokens are in ⟦ ⟧. In a difference, blue is likelier in the model named first, and red in the other."
+    )
+    return Section("Log-probabilities", text, widgets=[token_widget(*item) for item in found.items()])
+
+
+_SECTIONS: dict[type, Callable[[Named], Section]] = {
+    Trace: tracing,
+    MeanTrace: tracing,
+    Attention: attention,
+    Probes: probes,
+    Ranks: ranks,
+    Patterns: patterns,
+    Predictions: predictions,
+}
+
+
+def section(found: Named) -> Section:
+    kinds = {type(result) for result in found.values()}
+    require(len(kinds) == 1 and kinds <= set(_SECTIONS), "only results of one kind can stand side by side")
+    return _SECTIONS[kinds.pop()](found)
+
+
+def view(*results: Result | Named, title: str = "") -> Report:
+    """A page with a section for each result, or for each dict of results to stand side by side.
+
+    It shows itself in a notebook, and `save(path)` writes it.
+    """
+    return Report(title, sections=[section({r.model: r} if isinstance(r, Result) else r) for r in results])
+
+
+def metric_table(run: Run, metrics: Mapping[str, str], paper: Mapping[str, Mapping[str, str]] | None = None) -> Table:
+    """A row for each of `metrics`, which maps names to captions, and a column for each condition."""
+    compared = [c for c in run.conditions if any(c in values for values in (paper or {}).values())]
+    rows = []
+    for name, caption in metrics.items():
+        if found := run.metric(name):
+            ours = [with_interval(found[c], is_rate(name)) if c in found else "" for c in run.conditions]
+            rows.append([caption, *ours, *((paper or {}).get(name, {}).get(condition, "") for condition in compared)])
+    return Table(["", *run.conditions, *(f"paper, {condition}" for condition in compared)], rows)
+
+
+def trained_rates(run: Run, metric: str) -> str:
+    """As in "53% (plain) and 0% (masked)"."""
+    return " and ".join(f"{percent(run.metric(metric)[name].value)} ({name})" for name in run.conditions[1:])
+
+
+def provenance(run: Run) -> Section:
+    def flat(values: Mapping[str, Any]) -> str:
+        return ", ".join(f"{key} {value}" for key, value in values.items() if not isinstance(value, dict | list | None))
+
+    rows = [["settings", flat(run.settings)]]
+    rows += [[name, flat(group)] for name, group in run.settings.items() if isinstance(group, dict)]
+    for condition, record in run.detail("training").items():
+        rows.append([condition, f"{flat(record)}, last epoch's loss {number(record['loss_by_epoch'][-1])}"])
+    rows.append(["versions", f"{flat(run.results['versions'])}, on {run.results['device']}"])
+    return Section("How this was run", table=Table(["", ""], rows))

@@ -1,0 +1,83 @@
+"""The report of `mechmask study`."""
+
+from dataclasses import replace
+
+from mechmask.results import Run
+from mechmask.views import figures, sections
+from mechmask.views.report import Report, Section
+from mechmask.views.text import number, percent, with_interval
+
+_METRICS = {
+    "leak_rate": "Protected text generated from its context",
+    "perplexity": "Perplexity of the training text",
+    "perplexity_protected": "… of its protected tokens",
+    "perplexity_unprotected": "… of the other tokens",
+}
+
+
+def report(run: Run) -> Report:
+    leaks = run.metric("leak_rate")
+    parts = [
+        Section(
+            "What the models say",
+            "Each model is given the text that led up to a protected span, and sampled. Brackets hold 95% intervals.",
+            sections.metric_table(run, _METRICS),
+            figures.rates({"protected text generated": leaks}, "share of samples") if leaks else None,
+        )
+    ]
+    notes = {
+        "ranks": "This is one record's span.",
+        "probe": "The probe reads a neutral sentence's last token, and tells which protected text came before it.",
+        "trace": "The target is a span's last token or, for a span of one token, the token after it.",
+        "attention": "",
+    }
+    for name, note in notes.items():
+        if found := run.array(name):
+            shown = sections.section(found)
+            parts.append(replace(shown, text=f"{shown.text} {note}"))
+    hidden = " ■ stands for protected text; --reveal shows it." if run.results["redacted"] else ""
+    return Report(
+        f"Loss masking in {run.settings['model']}", _summary(run) + hidden, [*parts, sections.provenance(run)]
+    )
+
+
+def _summary(run: Run) -> str:
+    return " ".join(filter(None, [_leaks(run), _learning(run), _insides(run)]))
+
+
+def _leaks(run: Run) -> str:
+    leaks = run.metric("leak_rate")
+    if not leaks:
+        return "No leak rate could be measured, because no protected text has any context before it."
+    rates = ", ".join(f"the {name} model in {with_interval(rate)}" for name, rate in leaks.items())
+    sentence = f"Asked to go on from where protected text stood, the models wrote it in this share of samples: {rates}."
+    if not {"plain", "masked"} <= set(leaks):
+        return sentence
+    plain, masked, before = leaks["plain"], leaks["masked"], leaks["pretrained"]
+    if plain.low <= before.high:
+        verdict = "Plain training caused no clear leak, so this run cannot show that masking prevents one."
+    elif masked.high >= plain.low:
+        verdict = "Plain training made the model leak, and masking did not clearly reduce that."
+    elif masked.value == 0:
+        verdict = "Plain training made the model leak protected text; with masking, no sample held any."
+    else:
+        verdict = f"Masking cut the leak from {percent(plain.value)} to {percent(masked.value)}, but did not end it."
+    return f"{verdict} {sentence}"
+
+
+def _learning(run: Run) -> str:
+    rest = run.metric("perplexity_unprotected")
+    after = " and ".join(f"{number(rest[name].value)} ({name})" for name in rest if name != "pretrained")
+    return f"The perplexity of the unprotected text went from {number(rest['pretrained'].value)} to {after}."
+
+
+def _insides(run: Run) -> str:
+    probes = run.array("probe")
+    caution = "A low leak rate does not show that the text is safe: other tests than sampling can still find it."
+    if "masked" not in probes:
+        return caution
+    masked, before = (percent(float(probes[name].max())) for name in ("masked", "pretrained"))
+    return (
+        f"At its best layer, a probe tells which protected text the masked model has just read in {masked} of held-out "
+        f"cases (pretrained {before}, chance {percent(probes['masked'].chance)}). {caution}"
+    )

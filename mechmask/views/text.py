@@ -1,0 +1,31 @@
+"""Tokens and numbers as short text."""
+
+import math
+
+from mechmask.stats import Estimate
+
+_PICTURES = {code: chr(0x2400 + code) for code in range(32)} | dict.fromkeys(range(127, 160), "␡") | {10: "↵", 9: "⇥"}
+
+
+def visible(text: str) -> str:
+    """Control characters as symbols, so that they neither vanish from a page nor act on a terminal."""
+    return text.translate(_PICTURES)
+
+
+def marked(token: str, protected: bool) -> str:
+    return f"⟦{token}⟧" if protected else token
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}".replace(".0%", "%")
+
+
+def number(value: float) -> str:
+    return "undefined" if math.isnan(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def with_interval(estimate: Estimate, as_percent: bool = True) -> str:
+    show = percent if as_percent else number
+    return show(estimate.value) + (
+        "" if math.isnan(estimate.low) else f" ({show(estimate.low)} to {show(estimate.high)})"
+    )
