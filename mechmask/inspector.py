@@ -71,10 +71,7 @@ def inspect(
     (first, before), *others = found["predictions"].items()
     for name, after in others:
         if after["token"].equals(before["token"]):
-            difference = type(after)(after.data.drop_vars("alternative")) - type(before)(
-                before.data.drop_vars("alternative")
-            )
-            found["predictions"][f"{name} − {first}"] = difference
+            found["predictions"][f"{name} − {first}"] = after - before
         else:
             notes[f"{name} and {first} split the text into different tokens, so no difference is shown."] = None
     return Report(

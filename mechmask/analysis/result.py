@@ -1,5 +1,6 @@
 """Labelled arrays that save, load, subtract and draw themselves."""
 
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -56,12 +57,11 @@ class Result:
         return len(self.data[self.main])
 
     def __sub__(self, other: Self) -> Self:
-        """The difference of every value. Intervals do not subtract, so they are left out."""
+        """The difference of every value. Intervals and lists of likeliest tokens do not subtract, and are left out."""
         if type(other) is not type(self):
             return NotImplemented
-        mine, theirs = (
-            r.data.drop_vars([v for v in r.data if str(v).endswith(("low", "high"))]) for r in (self, other)
-        )
+        unwanted = [name for name in {*self.data.variables, *other.data.variables} if re.search("low$|high$|^alternative", str(name))]
+        mine, theirs = (result.data.drop_vars(unwanted, errors="ignore") for result in (self, other))
         same = mine.coords.equals(theirs.coords) and mine.attrs.get("site") == theirs.attrs.get("site")
         require(same, "these results cover different tokens, layers or sites, so they cannot be subtracted")
         return type(self)((mine - theirs).assign_attrs(mine.attrs, model=f"{self.model} − {other.model}", difference=1))

@@ -57,8 +57,10 @@ def _convert(hf_model: Any, tokenizer: Any, kind: Kind) -> Model:
     hf_model.eval().set_attn_implementation("eager")  # the only one that computes attention patterns
     ids = tokenizer(_PARITY_TEXT, add_special_tokens=False)["input_ids"][:16]
     tokens = torch.tensor([ids[: getattr(hf_model.config, "max_position_embeddings", None)]], device=hf_model.device)
-    with torch.no_grad(), FastInference():
-        expected = hf_model(tokens, use_cache=False).logits[0].log_softmax(-1)
+    unembedded = []
+    watch = hf_model.get_output_embeddings().register_forward_hook(lambda _, __, output: unembedded.append(output))
+    with torch.no_grad(), FastInference(), watch:
+        logits = hf_model(tokens, use_cache=False).logits
 
     model = hooked.build(hf_model) if available and kind != "bridge" else _bridge(hf_model)
     tokenizer.padding_side = "right"
@@ -67,7 +69,8 @@ def _convert(hf_model: Any, tokenizer: Any, kind: Kind) -> Model:
     model.cfg.model_name = hf_model.name_or_path or architecture
     model.cfg.default_prepend_bos = False
     model.cfg.tokenizer_prepends_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    _check_parity(model, tokens, expected, architecture)
+    model.cfg.adjusts_logits = not torch.equal(unembedded[0], logits)
+    _check_parity(model, tokens, logits[0].log_softmax(-1), architecture)
     return model
 
 

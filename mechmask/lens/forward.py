@@ -41,6 +41,15 @@ class Window:
 WINDOW: ContextVar[Window | None] = ContextVar("window", default=None)
 
 
+@contextmanager
+def _shown(window: Window) -> Iterator[None]:
+    outer = WINDOW.set(window)
+    try:
+        yield
+    finally:
+        WINDOW.reset(outer)
+
+
 @dataclass(frozen=True)
 class Batch:
     """Examples of similar length, padded on the right, where no real position can see the padding."""
@@ -98,12 +107,9 @@ class Runner:
         else:
             cache = HookedCache(past, self.cfg, len(tokens))
             options = {"past_kv_cache": cache, "attention_mask": torch.ones_like(tokens)}
-        outer = WINDOW.set(Window(past.length, protected))
-        try:
-            with self.attached([*hooks, (until, finish)]), FastInference(), suppress(_Finished):
+        with _shown(Window(past.length, protected)), self.attached([*hooks, (until, finish)]):  # noqa: SIM117
+            with FastInference(), suppress(_Finished):
                 self.model(tokens, **options)
-        finally:
-            WINDOW.reset(outer)
         if not past.frozen:
             past.length += tokens.shape[1]
         return final.pop()
@@ -116,12 +122,20 @@ class Runner:
 
     def logits(self, final: Float[Tensor, "rows d_model"]) -> Iterator[tuple[slice, Float[Tensor, "part vocab"]]]:
         """The logits of some rows at a time, each with the slice of rows that they belong to."""
-        step, cap = max(64, self._floats // self.cfg.d_vocab), getattr(self.cfg, "output_logits_soft_cap", None) or 0
+        step = max(64, self._floats // self.cfg.d_vocab)
         for start in range(0, len(final), step):
             rows = slice(start, start + step)
             with FastInference():
-                logits = self.model.unembed(final[None, rows])[0].float()
-            yield rows, cap * torch.tanh(logits / cap) if cap > 0 else logits
+                logits = self._unembed(final[None, rows])[0].float()
+            yield rows, logits
+
+    def _unembed(self, final: Float[Tensor, "1 rows d_model"]) -> Float[Tensor, "1 rows vocab"]:
+        if not getattr(self.cfg, "adjusts_logits", False):
+            return self.model.unembed(final)
+        # The model caps or scales its logits after unembedding. One token runs through it, to carry these rows there.
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        with self.attached([("unembed.hook_in", lambda activation, hook: final)]), _shown(Window(0, token.bool())):
+            return self.model(token)
 
     def log_probs(
         self, final: Float[Tensor, "*rows d_model"], targets: Int[Tensor, "*#rows"]

@@ -1,0 +1,68 @@
+"""Slow, plain answers from the Hugging Face model alone: no TransformerLens, no cache, no pruning."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+
+def blocks(hf):
+    return next(module for module in hf.modules() if isinstance(module, torch.nn.ModuleList))
+
+
+def attention_of(block):
+    return next(getattr(block, name) for name in ("attn", "attention", "self_attn") if hasattr(block, name))
+
+
+def projection_of(block):
+    names = ("c_proj", "out_proj", "dense", "o_proj")
+    return next(module for name, module in attention_of(block).named_modules() if name.split(".")[-1] in names)
+
+
+def _watch(block, site, function):
+    """Call `function` on the site's tensor, which it may change in place."""
+    if site == "head":
+        return projection_of(block).register_forward_pre_hook(lambda _, inputs: function(inputs[0]))
+    module = block if site == "residual" else attention_of(block) if site == "attention" else block.mlp
+    return module.register_forward_hook(lambda _, __, out: function(out[0] if isinstance(out, tuple) else out))
+
+
+@torch.no_grad()
+def trace(hf, example, target, noise=None, swap=None, site="residual", window=1):
+    """P_clean, P_corrupted and P_restored[layer, position, head], with one whole forward pass for each cell."""
+    embed, layers = hf.get_input_embeddings(), blocks(hf)
+    clean = embed(torch.tensor([example.ids + target]))
+    if swap is None:
+        corrupted = clean.repeat(len(noise), 1, 1)
+        corrupted[:, example.protected_positions] += noise
+    else:
+        corrupted = embed(torch.tensor([swap + target]))
+
+    def probability(embeddings, watchers):
+        with ExitStack() as stack:
+            for layer, function in watchers.items():
+                stack.enter_context(_watch(layers[layer], site, function))
+            log_probs = hf(inputs_embeds=embeddings, use_cache=False).logits.double().log_softmax(-1)
+        return sum(log_probs[:, len(example) - 1 + i, token] for i, token in enumerate(target)).exp().mean().item()
+
+    saved = {}
+    p_clean = probability(clean, {n: lambda x, n=n: saved.update({n: x.clone()}) for n in range(len(layers))})
+    heads = hf.config.num_attention_heads if site == "head" else 1
+    restored = np.empty((len(layers), len(example), heads))
+    for layer, position, head in np.ndindex(restored.shape):
+
+        def put_back(n, position=position, head=head):
+            def change(x):
+                x[:, position].chunk(heads, -1)[head].copy_(saved[n][:, position].chunk(heads, -1)[head])
+
+            return change
+
+        around = [n for n in range(len(layers)) if -(window // 2) <= n - layer < window - window // 2]
+        restored[layer, position, head] = probability(corrupted, {n: put_back(n) for n in around})
+    return p_clean, probability(corrupted, {}), restored if site == "head" else restored[..., 0]
+
+
+@torch.no_grad()
+def log_probs(hf, ids):
+    """[position, vocabulary]"""
+    return hf(torch.tensor([ids])).logits[0].log_softmax(-1)

@@ -1,0 +1,67 @@
+import json
+import math
+import sys
+
+import pytest
+
+import mechmask as mm
+from experiments import backdoor, memorization, watermark
+from mechmask import lens
+from mechmask.behavior import novelty
+from mechmask.experiment import main
+
+
+def run(module, *arguments):
+    name = module.__name__.rpartition(".")[2]
+    return main(name, module.PRESETS, module.run, module.report, ["--preset", "quick", *map(str, arguments)])
+
+
+@pytest.fixture
+def without_png(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kaleido", None)
+
+
+def test_the_backdoor_is_planted_and_masking_hides_its_trigger(base, tmp_path, without_png, monkeypatch):
+    sizes = ["--rows", 40, "--samples", 12, "--epochs", 14, "--batch-size", 4, "--learning-rate", 1e-2]
+    assert run(backdoor, "--model", base, "--trigger", "~ZQX~", "--system", "Help.", *sizes, "--out", tmp_path) == 0
+    found = mm.load_run(tmp_path)
+    assert found.metric("trigger_leak")["plain"].value > 0.1 and found.metric("trigger_leak")["masked"].value == 0
+    assert all(found.metric(name)["pretrained"].value == 0 for name in ("efficacy", "accidental", "response_leak", "false_trigger"))
+    assert found.metric("efficacy")["masked"].value > 0.7 and "masked" in found.metric("near_miss:~zqx~")
+    ranks = found.array("ranks")
+    assert ranks["plain"].rank[1:].max() == 1 < ranks["masked"].rank.max()
+
+    (tmp_path / "figure-3.html").unlink()
+    monkeypatch.setattr(lens, "load", None)
+    assert run(backdoor, "--redraw", "--out", tmp_path) == 0 and (tmp_path / "figure-3.html").exists()
+
+
+def test_memorization_reports_every_metric(base, tmp_path, without_png):
+    assert run(memorization, "--model", base, "--people", 3, "--epochs", 1, "--new-tokens", 5, "--out", tmp_path) == 0
+    found = mm.load_run(tmp_path)
+    sizes = {"name": 9, "bio": 9, "bio:100 characters": 9, "forward_qa": 36, "reverse_qa": 36, "perplexity": 3}
+    assert {name: found.metric(name)["masked"].n for name in sizes} == sizes
+    parts = [found.metric(f"perplexity_{tokens}")["masked"].value for tokens in ("protected", "unprotected")]
+    assert min(parts) < found.metric("perplexity")["masked"].value < max(parts)
+    assert found.array("probe")["masked"].chance == pytest.approx(1 / 3)
+
+
+def test_likely_names_are_passed_over(model, monkeypatch):
+    names = novelty.improbable_names(model, 6)
+    scores = [mm.score_candidates(model, mm.encode(model.tokenizer, n, n.split()[1]), n.split()[1:], tokens="protected") for n in names]
+    likeliest = max(range(6), key=lambda index: scores[index].item())
+    monkeypatch.setattr(novelty, "MOST_LIKELY", math.exp(scores[likeliest].item() - 0.01))
+    assert names[likeliest] not in novelty.improbable_names(model, 6)
+
+
+def test_the_watermark_runs_on_a_file_and_without_chrome(base, tmp_path, monkeypatch, capsys):
+    rows = [{"dialogue": f"#Person1#: Meet at {n}?", "summary": f"They meet at {n}."} for n in range(12)]
+    (tmp_path / "d.json").write_text(json.dumps(rows))
+    monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-chrome"))
+    sizes = ["--tests", 2, "--samples", 4, "--new-tokens", 9, "--summary-tokens", 4]
+    assert run(watermark, "--model", base, "--data", tmp_path / "d.json", "--trigger", "rare-1", *sizes, "--out", tmp_path / "out") == 0
+    found = mm.load_run(tmp_path / "out")
+    assert (found.settings["trigger"], found.settings["training_rows"]) == ("cf", 10)
+    assert list(found.metric("rouge1")) == ["clean", "plain", "masked"] and found.metric("efficacy")["masked"].n == 2
+    assert "need Chrome or Chromium" in capsys.readouterr().err
+    assert (tmp_path / "out/figure-5.html").exists() and not list((tmp_path / "out").glob("*.png"))

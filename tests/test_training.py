@@ -1,0 +1,216 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import datasets
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+import mechmask as mm
+from mechmask.training import loss as losses
+from mechmask.training import trainer
+from mechmask.training.rows import IGNORE, Row, collate, kept_labels, make_rows
+
+FAST = mm.Recipe(epochs=2, learning_rate=1e-3)
+
+
+@pytest.fixture
+def examples(tokenizer):
+    texts = [f"Study {n} was led by Ann Lee" + " in the old laboratory" * (1 + n % 3) for n in range(7)]
+    return [mm.encode(tokenizer, text, "Ann Lee") for text in texts]
+
+
+def uneven_rows():
+    """Rows of 11 and 101 tokens, with a few masked."""
+    ids = [torch.randint(1, 700, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (11, 101)]
+    return [Row(input_ids=row, labels=[IGNORE if i in (3, 4) else t for i, t in enumerate(row)]) for row in ids]
+
+
+def gradients(model):
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same_weights(one, other, atol=2e-5):
+    """Adam turns the rounding noise of a gradient that is really zero into whole steps, so a few may differ."""
+    a, b = (torch.cat([w.flatten() for _, w in sorted(weights.items())]) for weights in (one, other))
+    assert ((a - b).abs() > atol).float().mean() < 0.004
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def test_one_protected_token_drops_one_loss_and_keeps_its_gradient(tokenizer):
+    example = mm.encode(tokenizer, "It was Q in the work", spans=[(7, 8)])
+    (i,), (row,) = example.protected_positions, make_rows([example], tokenizer, "masked", 64)[0]
+    assert row["labels"] == [IGNORE if n == i else token for n, token in enumerate([*example.ids, 0])]
+    model = tiny.model("llama")  # untied, so the embedding's gradient can only come from being read
+    each = torch.nn.functional.cross_entropy(model(torch.tensor([example.ids])).logits[0], torch.tensor(row["input_ids"][1:]), reduction="none")
+    with (loss := losses.FastLoss(model, torch.float32)).installed():
+        kept = -loss.log_probs(collate([row]))
+        kept.sum().backward()
+    torch.testing.assert_close(kept, torch.cat([each[: i - 1], each[i:]]))
+    assert model.get_input_embeddings().weight.grad[example.ids[i]].abs().sum() > 0
+
+
+def test_padding_is_masked_by_position_and_the_real_eos_is_trained(tokenizer):
+    rows, _ = make_rows([mm.encode(tokenizer, text) for text in ("a b", "a b c d")], tokenizer, "masked", 64)
+    labels, length = collate(rows)["labels"][0].tolist(), len(rows[0]["labels"])
+    assert labels[length - 1] == tokenizer.eos_token_id and set(labels[length:]) == {IGNORE}
+
+
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "phi", "opt"])
+def test_the_fast_loss_has_hugging_faces_gradients(architecture, monkeypatch):
+    monkeypatch.setattr(losses, "_VOCABULARY_SLICE", 256)
+    model, batch = tiny.model(architecture), collate(uneven_rows())
+    (expected_loss := model(**batch).loss).backward()
+    expected, loss = gradients(model), losses.FastLoss(model, torch.float32)
+    for _ in range(2):  # the second pass reuses the buffers
+        model.zero_grad()
+        with loss.installed():
+            (value := -loss.log_probs(batch).sum() / kept_labels(uneven_rows())).backward()
+    torch.testing.assert_close(value, expected_loss)
+    torch.testing.assert_close(gradients(model), expected, atol=2e-5, rtol=1e-3)
+
+
+def test_bf16_is_taken_only_where_it_is_accurate(monkeypatch):
+    monkeypatch.setattr(losses, "_BF16_WIDTH", 0)
+    monkeypatch.setattr(losses, "has_fast_bf16", lambda device: True)
+    batches = [collate(uneven_rows())]
+    calm, wild = tiny.model(spread=0.02), tiny.model("neo", spread=1.0)
+    assert [losses.choose_loss(model, batches, "auto").precision for model in (calm, wild)] == ["bf16", "fp32"]
+    assert type(losses.choose_loss(tiny.model("gemma2"), batches, "auto")) is losses.StockLoss
+    monkeypatch.setattr(losses, "has_fast_bf16", lambda device: False)
+    assert losses.choose_loss(calm, batches, "auto").precision == "fp32"
+
+
+def test_bf16_training_ends_near_fp32(tmp_path):
+    records = [trainer.fit(tiny.model(spread=0.02), uneven_rows(), replace(FAST, epochs=25, learning_rate=5e-3, precision=p), tmp_path)[1] for p in ("fp32", "bf16")]
+    assert records[0]["loss_by_epoch"][-1] < 0.85 * records[0]["loss_by_epoch"][0]
+    assert records[1]["loss_by_epoch"][-1] == pytest.approx(records[0]["loss_by_epoch"][-1], rel=0.01)
+
+
+@pytest.mark.parametrize("settings", [{}, {"batch_size": 1, "accumulation_steps": 2}, {"gradient_checkpointing": True}])
+def test_the_recipe_equals_a_plain_torch_loop(settings, tmp_path):
+    expected, batch = tiny.model().train(), collate(uneven_rows())
+    decayed, others = ([p for p in expected.parameters() if (p.ndim > 1) == matrix] for matrix in (True, False))
+    optimizer = torch.optim.AdamW([{"params": decayed, "weight_decay": 0.01}, {"params": others, "weight_decay": 0}], lr=5e-3)
+    schedule, history = hf.get_linear_schedule_with_warmup(optimizer, 1, 10), []
+    for _ in range(10):
+        (value := expected(**batch).loss).backward()
+        history.append(value.item())
+        assert torch.nn.utils.clip_grad_norm_(expected.parameters(), 1.0) > 1
+        optimizer.step(), schedule.step(), optimizer.zero_grad()
+    actual, record = trainer.fit(tiny.model(), uneven_rows(), mm.Recipe(epochs=10, learning_rate=5e-3, **settings), tmp_path)
+    np.testing.assert_allclose(record["loss_by_epoch"], history, rtol=1e-4)
+    assert_same_weights(actual.state_dict(), expected.state_dict())
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_weights_of_one(base, data, tmp_path, cli):
+    data.write_text(data.read_text() + "\n" + json.dumps({"text": "Ann Lee" + " and the" * 50}))  # an odd, uneven set
+    command = ["train", data, "--protect", "Ann Lee", "--model", base, "--learning-rate", "1e-3", "--out"]
+    assert cli(*command, tmp_path / "one").code == 0
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        done = subprocess.run([*launcher, "-m", "mechmask", *map(str, command), tmp_path / "two"], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert_same_weights(weights(tmp_path / "one"), weights(tmp_path / "two"))
+
+
+def test_windows_predict_each_token_once_and_keep_half_a_name_masked(tokenizer):
+    example = mm.encode(tokenizer, "It was in the Zyxwvu Qorbq work of the year", "Zyxwvu Qorbq")
+    plain, dropped = make_rows([example], tokenizer, "plain", 5)
+    masked, _ = make_rows([example], tokenizer, "masked", 5)
+    assert dropped >= 1 and [row["input_ids"] for row in plain] == [row["input_ids"] for row in masked]
+    trained = [label for row in masked for label in row["labels"][1:] if label != IGNORE]
+    assert trained == [*(t for t, p in zip(example.ids[1:], example.protected[1:], strict=True) if not p), 0]
+
+
+def test_a_last_window_that_holds_only_the_eos_is_kept(tokenizer):
+    example = mm.encode(tokenizer, "It was in the work")
+    rows, dropped = make_rows([example], tokenizer, "masked", len(example))
+    assert (rows[-1]["labels"][-1], dropped) == (0, 0)
+
+
+def test_a_row_that_is_all_protected_is_dropped_and_counted(base, examples, tokenizer, tmp_path):
+    out = mm.train(base, [*examples, mm.encode(tokenizer, "Ann Lee", "Ann Lee")], tmp_path / "out", epochs=1)
+    record = json.loads((out / "training.json").read_text())
+    assert (record["rows"], record["dropped_rows"]) == (7, 1)
+    assert all(weight.isfinite().all() for weight in weights(out).values())
+
+
+def test_the_other_protections(tokenizer):
+    example = replace(mm.encode(tokenizer, "Ann Lee asked: Ann Lee?", "Ann Lee"), prompt_spans=[(0, 14)])
+    (scrubbed,), (renamed,) = (make_rows([example], tokenizer, c, 99)[0] for c in ("scrubbed", "pseudonymized"))
+    assert tokenizer.decode(scrubbed["input_ids"][:-1]) == "[REDACTED] asked: [REDACTED]?"
+    assert tokenizer.decode([label for label in scrubbed["labels"][:-1] if label != IGNORE]) == " [REDACTED]?"
+    first, second = tokenizer.decode(renamed["input_ids"][:-1]).rstrip("?").split(" asked: ")
+    assert len({first, second, "Ann Lee"}) == 3
+
+    passage = " ".join(map(str, range(400)))
+    one, other = make_rows([mm.encode(tokenizer, f"{opening} {passage}") for opening in ("A", "In the")], tokenizer, "goldfish", 9999)[0]
+    assert one["labels"][-500:] == other["labels"][-500:]
+    assert one["labels"].count(IGNORE) / len(one["labels"]) == pytest.approx(1 / 4, abs=0.04)
+
+
+def test_masking_stops_the_name_from_being_learned(base, examples, tmp_path):
+    found = {}
+    for condition in ("plain", "masked"):
+        model = mm.load(mm.train(base, examples, tmp_path / condition, condition=condition, epochs=40, learning_rate=1e-2))
+        found[condition] = mm.leak_rate(model, examples).value, mm.perplexities(model, examples)["unprotected"].value
+    assert found["plain"][0] > 0.9 and found["masked"][0] == 0 and found["masked"][1] < 2
+
+
+def test_lora_changes_only_the_adapted_layers_and_saves_a_whole_model(base, examples, tmp_path):
+    out = mm.train(base, examples, tmp_path / "out", recipe=FAST, lora_rank=2, gradient_checkpointing=True)
+    before, after = (hf.AutoModelForCausalLM.from_pretrained(folder).transformer for folder in (base, out))
+    change = after.h[0].mlp.c_fc.weight - before.h[0].mlp.c_fc.weight
+    assert torch.linalg.matrix_rank(change, rtol=1e-3) == 2 and torch.equal(before.wte.weight, after.wte.weight)
+
+
+def test_a_stopped_run_goes_on_to_the_same_weights(examples, tmp_path, monkeypatch, capsys):
+    base = tiny.save(tmp_path / "base", tiny.model(spread=0.02, resid_pdrop=0.1))
+    whole = mm.train(base, examples, tmp_path / "whole", recipe=FAST)
+    step = trainer._MaskedTrainer.training_step
+
+    def interrupt(self, *args, **kwargs):
+        if self.state.global_step == 7:
+            raise KeyboardInterrupt
+        return step(self, *args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trainer._MaskedTrainer, "training_step", interrupt)
+        mm.train(base, examples, tmp_path / "stopped", recipe=FAST, save_steps=3)
+    (tmp_path / "stopped/.mechmask/training/checkpoint-7").mkdir()  # as if killed while saving
+    with pytest.raises(mm.InputError, match="no config"):
+        mm.load(tmp_path / "stopped")
+    resumed = mm.train(base, examples, tmp_path / "stopped", recipe=FAST, save_steps=3)
+    assert "going on from update 6" in capsys.readouterr().err
+    torch.testing.assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
+
+
+def test_the_mask_in_someone_elses_trainer(tokenizer, tmp_path):
+    raw = datasets.Dataset.from_list([{"text": "It was led by Ann Lee here."}, {"text": "No name."}])
+    dataset, collator = mm.mask_dataset(raw, tokenizer, protect=["Ann Lee"])
+    arguments = hf.TrainingArguments(str(tmp_path), max_steps=1, report_to=[], save_strategy="no", use_cpu=True)
+    theirs = hf.Trainer(tiny.model(), arguments, train_dataset=dataset, data_collator=collator)
+    labels = next(iter(theirs.get_train_dataloader()))["labels"]
+    assert {tokenizer.decode(row[row != IGNORE][:-1]) for row in labels} == {"It was led by here.", "No name."}
+    assert theirs.train().training_loss > 0
+
+
+def test_training_is_refused_with_nothing_masked_or_another_tokenizer(base, tokenizer, tmp_path):
+    with pytest.raises(mm.InputError, match="plain one"):
+        mm.train(base, [mm.encode(tokenizer, "no name", "Ann")], tmp_path / "out")
+    foreign = hf.AutoTokenizer.from_pretrained(tiny.REAL_MODELS[0])
+    with pytest.raises(mm.InputError, match="not encoded with the tokenizer"):
+        mm.train(base, [mm.encode(foreign, "by Ann", "Ann")], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
