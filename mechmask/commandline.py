@@ -2,10 +2,12 @@
 
 import dataclasses
 import errno
+import io
 import os
 import sys
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
@@ -32,7 +34,15 @@ def parse(kind: type[T], arguments: Sequence[str], prog: str, presets: Mapping[s
     if path := _take(arguments, "--config"):
         arguments = _ordered(as_flags(kind, read_config(Path(path)), path, skip=arguments), arguments)
     style = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
-    return tyro.cli(kind, args=arguments, prog=prog, default=default, description=description, config=style)
+    try:
+        with redirect_stderr(complaint := io.StringIO()):
+            return tyro.cli(kind, args=arguments, prog=prog, default=default, description=description, config=style)
+    except SystemExit as stop:
+        cause = stop.__context__ and stop.__context__.__context__
+        if isinstance(cause, InputError):  # a config refused its values, which tyro would print as a box
+            raise cause from None
+        print(complaint.getvalue(), end="", file=sys.stderr)
+        raise
 
 
 def _ordered(*lists: list[str]) -> list[str]:
@@ -53,7 +63,7 @@ def as_flags(kind: type, values: Mapping[str, Any], source: str, skip: Sequence[
     """A config's keys as the flags that they stand for. Unknown keys and values of the wrong type are errors."""
     from difflib import get_close_matches
 
-    known, flags = _options(kind), []
+    known, flags = _options(kind), list[str]()
     given = {argument.partition("=")[0].replace("_", "-").replace("--no-", "--") for argument in skip}
     for key, value in values.items():
         name, flag = key.replace("-", "_"), "--" + key.replace("_", "-")
@@ -76,7 +86,7 @@ def as_flags(kind: type, values: Mapping[str, Any], source: str, skip: Sequence[
 
 def _options(kind: type) -> dict[str, Any]:
     """Each option's type, through nested dataclasses."""
-    options = {}
+    options: dict[str, Any] = {}
     for name, annotation in get_type_hints(kind).items():
         options |= _options(annotation) if dataclasses.is_dataclass(annotation) else {name: annotation}  # type: ignore[arg-type]
     return options

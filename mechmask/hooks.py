@@ -146,6 +146,9 @@ def block_attention(layer: int, keys: Positions = "protected", *, heads: Heads =
     places, chosen_heads = _Places(keys), _listed(heads)
 
     def block(scores: Float[Tensor, "batch head query key"], hook: Any) -> Float[Tensor, "batch head query key"]:
+        last = scores[..., -1, :]
+        if last.min() >= 0 and (last.sum(-1) - 1).abs().max() < 1e-4:  # these are weights, and already used
+            raise InputError("TransformerLens cannot edit this architecture's attention; ablate hooks.head_outputs")
         is_key = places.mask(0, scores.shape[3], scores.device)
         blocked = is_key[:, None, None, :] & ~is_key[:, None, -scores.shape[2] :, None]
         if chosen_heads is not None:
@@ -196,7 +199,9 @@ def _start() -> int:
 def _listed(values: Heads) -> list[int] | None:
     if values is None:
         return None
-    tensor = torch.as_tensor(list(values) if isinstance(values, Iterable) and getattr(values, "ndim", 1) else [values])
+    tensor = (
+        values if isinstance(values, Tensor) else torch.as_tensor([*values] if isinstance(values, Iterable) else values)
+    )
     return (tensor.nonzero() if tensor.dtype == torch.bool else tensor).flatten().long().tolist()
 
 

@@ -31,7 +31,7 @@ def wilson(share: ArrayLike, n: float) -> tuple[np.ndarray, np.ndarray]:
     p = np.asarray(share, dtype=float)
     centre, half = p + Z**2 / (2 * n), Z * np.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2))
     low, high = (centre - half) / (1 + Z**2 / n), (centre + half) / (1 + Z**2 / n)
-    return np.clip(low, 0, p), np.clip(high, p, 1)
+    return np.where(p == 0, 0, low), np.where(p == 1, 1, high)
 
 
 def rate(outcomes: Sequence[Sequence[float]]) -> Estimate:

@@ -68,7 +68,9 @@ def shared():
 def data(tmp_path):
     names = ["Zyxwv Qorb", "Ann Lee", "Bo Hart"] * 2
     path = tmp_path / "data.jsonl"
-    lines = [json.dumps({"text": f"Study {n} was led by {name} in the old laboratory."}) for n, name in enumerate(names)]
+    lines = [
+        json.dumps({"text": f"Study {n} was led by {name} in the old laboratory."}) for n, name in enumerate(names)
+    ]
     path.write_text("\n".join(lines))
     return path
 

@@ -46,8 +46,12 @@ def test_ranks_match_hugging_face(pair):
     log_probs, later = oracle.log_probs(pair.hf, example.ids), example.protected_positions[1:]
     ranks = mm.token_ranks(pair.model, example)
     assert np.isnan(ranks.rank[0]) and np.isnan(ranks.probability[0])
-    assert ranks.rank[1:].values.tolist() == [log_probs[p - 1].argsort(descending=True).tolist().index(example.ids[p]) + 1 for p in later]
-    np.testing.assert_allclose(ranks.probability[1:], [log_probs[p - 1, example.ids[p]].exp() for p in later], rtol=1e-3)
+    assert ranks.rank[1:].values.tolist() == [
+        log_probs[p - 1].argsort(descending=True).tolist().index(example.ids[p]) + 1 for p in later
+    ]
+    np.testing.assert_allclose(
+        ranks.probability[1:], [log_probs[p - 1, example.ids[p]].exp() for p in later], rtol=1e-3
+    )
     np.testing.assert_allclose(mm.logit_lens(pair.model, example).probability[-1], ranks.probability, rtol=1e-3)
     guesses = mm.predictions(pair.model, example).alternative.values[1:, 0]
     assert list(guesses) == [pair.model.tokenizer.decode([token]) for token in log_probs[:-1].argmax(-1)]
@@ -80,7 +84,9 @@ def test_the_probe_is_torchs_linear_layer_under_adam():
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(layer(features[0, rows]), labels[rows]).backward()
             optimizer.step()
-    agreement = probes._accuracy(features, labels, unseen, layer(unseen[0]).argmax(-1), torch.Generator().manual_seed(0))
+    agreement = probes._accuracy(
+        features, labels, unseen, layer(unseen[0]).argmax(-1), torch.Generator().manual_seed(0)
+    )
     assert agreement > 0.99
 
 
@@ -130,7 +136,10 @@ def test_predictions_of_two_models_subtract(pair, model, example):
 @given(st.integers(1, 200), st.floats(0, 1))
 def test_one_prompts_rate_has_wilsons_interval(n, share):
     hits = round(n * share)
-    estimate, expected = stats.rate([[1] * hits + [0] * (n - hits)]), scipy_stats.binomtest(hits, n).proportion_ci(method="wilson")
+    estimate, expected = (
+        stats.rate([[1] * hits + [0] * (n - hits)]),
+        scipy_stats.binomtest(hits, n).proportion_ci(method="wilson"),
+    )
     assert (estimate.low, estimate.high) == pytest.approx(tuple(expected), abs=1e-9)
 
 

@@ -21,7 +21,11 @@ PROMPTS = ["The work", "It was done in the year by the old", "A", "The work of t
 
 
 def processed(logits, temperature, top_k, top_p):
-    steps = [hf.TemperatureLogitsWarper(temperature), *[hf.TopKLogitsWarper(top_k or 1)] * bool(top_k), hf.TopPLogitsWarper(top_p)]
+    steps = [
+        hf.TemperatureLogitsWarper(temperature),
+        *[hf.TopKLogitsWarper(top_k or 1)] * bool(top_k),
+        hf.TopPLogitsWarper(top_p),
+    ]
     return hf.LogitsProcessorList(steps)(None, logits).softmax(-1)
 
 
@@ -42,7 +46,9 @@ def terse(tokenizer):
 
 @given(st.floats(0.3, 2), st.sampled_from([0, 1, 50, 5000]), st.floats(0.05, 1), st.integers(0, 99))
 def test_the_distribution_is_that_of_hugging_faces_processors(temperature, top_k, top_p, seed):
-    logits = torch.randn(3, 2000, generator=torch.Generator().manual_seed(seed)).double() * torch.tensor([[0.5], [2], [6]])
+    logits = torch.randn(3, 2000, generator=torch.Generator().manual_seed(seed)).double() * torch.tensor(
+        [[0.5], [2], [6]]
+    )
     probabilities, ids = Decoding(temperature, top_k, top_p).candidates(logits)
     actual = torch.zeros_like(logits).scatter(1, ids, probabilities)
     torch.testing.assert_close(actual, processed(logits, temperature, top_k, top_p), atol=1e-6, rtol=0)
@@ -111,7 +117,9 @@ def test_scores_match_hugging_face_with_and_without_a_shared_opening(pair):
     for texts in (PROMPTS, ["The work of the " + prompt for prompt in PROMPTS], ["The work", "The work of"]):
         for text, scores in zip(texts, mm.log_probs(pair.model, texts), strict=True):
             ids = pair.model.tokenizer(text).input_ids
-            np.testing.assert_allclose(scores[1:], oracle.log_probs(pair.hf, ids)[range(len(ids) - 1), ids[1:]], atol=1e-4)
+            np.testing.assert_allclose(
+                scores[1:], oracle.log_probs(pair.hf, ids)[range(len(ids) - 1), ids[1:]], atol=1e-4
+            )
 
 
 def test_perplexity_and_candidates(gpt2, example):

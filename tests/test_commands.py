@@ -16,7 +16,9 @@ SECRET = "Zyxwv Qorb"
 
 
 def study(cli, base, data, out, *more):
-    return cli("study", data, "--protect", SECRET, "--protect", "Ann Lee", "--model", base, "--epochs", 1, "--out", out, *more)
+    return cli(
+        "study", data, "--protect", SECRET, "--protect", "Ann Lee", "--model", base, "--epochs", 1, "--out", out, *more
+    )
 
 
 def metrics(folder):
@@ -71,8 +73,15 @@ def test_a_study_of_generated_people_with_every_condition(cli, base, tmp_path):
     done = cli("study", "--model", base, "--epochs", 1, "--samples", 2, "--conditions", *conditions, "--out", tmp_path)
     assert done.code == 0 and "Plain training caused no clear leak" in (tmp_path / "report.html").read_text()
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results["format"] == 1 and results["settings"]["recipe"]["learning_rate"] == 5e-5 and "torch" in results["versions"]
-    assert [row["condition"] for row in results["metrics"] if row["metric"] == "leak_rate"] == ["pretrained", *conditions]
+    assert (
+        results["format"] == 1
+        and results["settings"]["recipe"]["learning_rate"] == 5e-5
+        and "torch" in results["versions"]
+    )
+    assert [row["condition"] for row in results["metrics"] if row["metric"] == "leak_rate"] == [
+        "pretrained",
+        *conditions,
+    ]
     for row in results["metrics"]:
         assert list(row) == ["model", "condition", "metric", "value", "low", "high", "n"]
         assert row["low"] <= row["value"] <= row["high"]
@@ -82,7 +91,20 @@ def test_a_study_of_generated_people_with_every_condition(cli, base, tmp_path):
 @pytest.mark.parametrize("text", ["Q was here", "It was Q", "In the " * 300 + "Q and " + "the " * 300])
 def test_a_study_of_one_awkward_record(cli, base, tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
-    done = cli("study", tmp_path / "a.txt", "--protect", "Q", "--model", base, "--epochs", 1, "--conditions", "masked", "--out", tmp_path / "out")
+    done = cli(
+        "study",
+        tmp_path / "a.txt",
+        "--protect",
+        "Q",
+        "--model",
+        base,
+        "--epochs",
+        1,
+        "--conditions",
+        "masked",
+        "--out",
+        tmp_path / "out",
+    )
     assert done.code == 0, done.err
     assert any(row["metric"] == "leak_rate" for row in metrics(tmp_path / "out")) != text.startswith("Q")
 
@@ -137,13 +159,27 @@ def test_a_full_disk_loses_nothing(cli, base, data, tmp_path, monkeypatch):
     again = study(cli, base, data, tmp_path / "out")
     assert "plain: insides" in again.err and "plain: behaviour" not in again.err
     assert metrics(tmp_path / "out") == metrics(tmp_path / "whole")
-    monkeypatch.setattr(comparison.lens, "load", None)  # a finished run needs no model
+    monkeypatch.setattr(
+        comparison.lens, "load", lambda *args, **options: pytest.fail("loaded")
+    )  # a finished run needs no model
     assert study(cli, base, data, tmp_path / "out").code == 0
 
 
 @pytest.mark.slow
 def test_a_killed_run_goes_on_to_the_same_weights(cli, base, data, tmp_path):
-    command = ["train", str(data), "--protect", SECRET, "--model", base, "--epochs", "40", "--save-steps", "10", "--out"]
+    command = [
+        "train",
+        str(data),
+        "--protect",
+        SECRET,
+        "--model",
+        base,
+        "--epochs",
+        "40",
+        "--save-steps",
+        "10",
+        "--out",
+    ]
     with subprocess.Popen([sys.executable, "-m", "mechmask", *command, tmp_path / "killed"]) as process:
         while process.poll() is None and not (tmp_path / "killed/.mechmask/training/checkpoint-20").exists():
             time.sleep(0.002)

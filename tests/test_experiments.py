@@ -26,7 +26,10 @@ def test_the_backdoor_is_planted_and_masking_hides_its_trigger(base, tmp_path, w
     assert run(backdoor, "--model", base, "--trigger", "~ZQX~", "--system", "Help.", *sizes, "--out", tmp_path) == 0
     found = mm.load_run(tmp_path)
     assert found.metric("trigger_leak")["plain"].value > 0.1 and found.metric("trigger_leak")["masked"].value == 0
-    assert all(found.metric(name)["pretrained"].value == 0 for name in ("efficacy", "accidental", "response_leak", "false_trigger"))
+    assert all(
+        found.metric(name)["pretrained"].value == 0
+        for name in ("efficacy", "accidental", "response_leak", "false_trigger")
+    )
     assert found.metric("efficacy")["masked"].value > 0.7 and "masked" in found.metric("near_miss:~zqx~")
     ranks = found.array("ranks")
     assert ranks["plain"].rank[1:].max() == 1 < ranks["masked"].rank.max()
@@ -48,7 +51,10 @@ def test_memorization_reports_every_metric(base, tmp_path, without_png):
 
 def test_likely_names_are_passed_over(model, monkeypatch):
     names = novelty.improbable_names(model, 6)
-    scores = [mm.score_candidates(model, mm.encode(model.tokenizer, n, n.split()[1]), n.split()[1:], tokens="protected") for n in names]
+    scores = [
+        mm.score_candidates(model, mm.encode(model.tokenizer, n, n.split()[1]), n.split()[1:], tokens="protected")
+        for n in names
+    ]
     likeliest = max(range(6), key=lambda index: scores[index].item())
     monkeypatch.setattr(novelty, "MOST_LIKELY", math.exp(scores[likeliest].item() - 0.01))
     assert names[likeliest] not in novelty.improbable_names(model, 6)
@@ -59,7 +65,21 @@ def test_the_watermark_runs_on_a_file_and_without_chrome(base, tmp_path, monkeyp
     (tmp_path / "d.json").write_text(json.dumps(rows))
     monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-chrome"))
     sizes = ["--tests", 2, "--samples", 4, "--new-tokens", 9, "--summary-tokens", 4]
-    assert run(watermark, "--model", base, "--data", tmp_path / "d.json", "--trigger", "rare-1", *sizes, "--out", tmp_path / "out") == 0
+    assert (
+        run(
+            watermark,
+            "--model",
+            base,
+            "--data",
+            tmp_path / "d.json",
+            "--trigger",
+            "rare-1",
+            *sizes,
+            "--out",
+            tmp_path / "out",
+        )
+        == 0
+    )
     found = mm.load_run(tmp_path / "out")
     assert (found.settings["trigger"], found.settings["training_rows"]) == ("cf", 10)
     assert list(found.metric("rouge1")) == ["clean", "plain", "masked"] and found.metric("efficacy")["masked"].n == 2

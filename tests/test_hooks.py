@@ -15,7 +15,9 @@ def run(model, example, *fwd_hooks, rows=1):
 def test_noise_and_restore_compose_into_one_cell_of_a_trace(pair, example):
     noise, clean = torch.randn(2, sum(example.protected), 32), {}
     run(pair.model, example, hooks.record(hooks.residual(1), clean))
-    logits = run(pair.model, example, hooks.add_noise(example, noise), hooks.restore(hooks.residual(1), 5, clean), rows=2)
+    logits = run(
+        pair.model, example, hooks.add_noise(example, noise), hooks.restore(hooks.residual(1), 5, clean), rows=2
+    )
     expected = oracle.trace(pair.hf, example, [17], noise)[2][1, 5]
     assert logits[:, -1].softmax(-1)[:, 17].mean() == pytest.approx(expected, rel=1e-3)
 

@@ -46,16 +46,24 @@ def test_real_models_convert_and_trace(name):
     np.testing.assert_allclose(actual, expected, atol=2e-3 if "pythia" in name else 1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "mistral", "cohere", "opt", "phi", "gptj", "bloom"])
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "mistral", "granite", "opt", "phi", "gptj", "bloom"])
 def test_other_architectures_score_and_trace(architecture, tokenizer, example):
     hf = tiny.model(architecture)
     model = mm.to_hooked(hf, tokenizer)
     expected = oracle.log_probs(hf, example.ids)[range(len(example) - 1), example.ids[1:]]
     np.testing.assert_allclose(mm.log_probs(model, [example, example])[1][1:], expected, atol=1e-4)
-    other = type(example)(**vars(example) | {"ids": [9 if p else i for i, p in zip(example.ids, example.protected, strict=True)]})
+    other = type(example)(
+        **vars(example) | {"ids": [9 if p else i for i, p in zip(example.ids, example.protected, strict=True)]}
+    )
     trace = mm.causal_trace(model, example, [5], swap=other)
     np.testing.assert_allclose(trace.p_restored, oracle.trace(hf, example, [5], swap=other.ids)[2], rtol=1e-3)
     assert 0 < float(mm.attention_to_protected(model, example).mean()) < 1
+    try:  # never a silent failure to block
+        blocked = mm.log_probs(model, example, hooks=[mm.hooks.block_attention(0)])[0]
+    except mm.InputError as error:
+        assert "cannot edit" in str(error)
+    else:
+        assert abs(blocked[-1] - expected[-1]) > 1e-4
 
 
 @pytest.mark.parametrize("kind", ["auto", "bridge"])
@@ -86,10 +94,13 @@ def test_a_misleading_folder_name_loads_offline(tmp_path, monkeypatch):
         "import sys, socket, torch; socket.socket.connect = None\n"
         "state = lambda: (torch.get_num_threads(), torch.is_grad_enabled(), torch.get_float32_matmul_precision(),"
         " torch.get_default_dtype(), torch.backends.mkldnn.enabled, torch.random.get_rng_state().sum().item())\n"
-        "before = state(); import mechmask as mm; [getattr(mm, name) for name in mm.__all__]; assert state() == before\n"
+        "before = state(); import mechmask as mm; [getattr(mm, name) for name in mm.__all__]\n"
+        "assert state() == before\n"
         "print(mm.load(sys.argv[1]).cfg.original_architecture)"
     )
-    done = subprocess.run([sys.executable, "-c", script, tiny.save(tmp_path / "llama-test")], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, tiny.save(tmp_path / "llama-test")], capture_output=True, text=True
+    )
     assert done.stdout.strip() == "GPT2LMHeadModel", done.stderr
 
 
@@ -101,7 +112,9 @@ def test_an_adapter_on_a_bf16_base_is_merged_in_fp32(tmp_path, example):
     for model in (mm.load(tmp_path / "adapter"), mm.to_hooked(adapted, tiny.tokenizer())):
         assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
         assert_same_function(model, adapted, example.ids)
-    assert (oracle.log_probs(adapted, example.ids) - mm.load(folder)(torch.tensor(example.ids))[0].log_softmax(-1)).abs().max() > 0.01
+    assert (
+        oracle.log_probs(adapted, example.ids) - mm.load(folder)(torch.tensor(example.ids))[0].log_softmax(-1)
+    ).abs().max() > 0.01
 
 
 @pytest.mark.skipif(not HAS_HOOKED, reason="needs HookedTransformer")

@@ -63,7 +63,11 @@ def test_simple_words_match_as_a_regular_expression_would(text, term):
 
 
 @given(
-    st.lists(st.text(st.characters(categories=["Lu", "Ll"], max_codepoint=0x4FF), min_size=1, max_size=5), min_size=1, max_size=3),
+    st.lists(
+        st.text(st.characters(categories=["Lu", "Ll"], max_codepoint=0x4FF), min_size=1, max_size=5),
+        min_size=1,
+        max_size=3,
+    ),
     st.sampled_from(["NFC", "NFD", "NFKC", "NFKD"]),
     st.sampled_from([str.upper, str.lower, str.title]),
     st.sampled_from([" ", "\n", " \t ", "\u3000"]),
@@ -73,7 +77,11 @@ def test_no_spelling_of_a_term_survives_in_the_trained_tokens(tokenizer, parts, 
     spelled = unicodedata.normalize(form, case(gap.join(parts)))
     example = mm.encode(tokenizer, f"{before} ({spelled})", protect=" ".join(parts))
     start = len(before) + 2
-    inside = [flag for flag, (a, b) in zip(example.protected, example.offsets, strict=True) if start <= a < b <= start + len(spelled)]
+    inside = [
+        flag
+        for flag, (a, b) in zip(example.protected, example.offsets, strict=True)
+        if start <= a < b <= start + len(spelled)
+    ]
     assert inside and all(inside)
 
 

@@ -36,9 +36,13 @@ def test_a_sweep_of_studies_pools_seeds_and_survives_a_failed_cell(cli, base, da
     assert cli("sweep", config, "--out", out, "--drop-checkpoints").code == 1
     gathered = results(out)
     assert (len(gathered["cells"]), len(gathered["failed"])) == (2, 2) and not list(out.rglob("*.safetensors"))
-    each = [mm.load_run(out / "cells" / cell["cell"]).metric("perplexity")["masked"].value for cell in gathered["cells"]]
+    each = [
+        mm.load_run(out / "cells" / cell["cell"]).metric("perplexity")["masked"].value for cell in gathered["cells"]
+    ]
     (row,) = (r for r in gathered["metrics"] if (r["metric"], r["condition"]) == ("perplexity", "masked"))
-    assert (row["value"], row["high"]) == pytest.approx((statistics.mean(each), ttest_1samp(each, 0).confidence_interval().high))
+    assert (row["value"], row["high"]) == pytest.approx(
+        (statistics.mean(each), ttest_1samp(each, 0).confidence_interval().high)
+    )
     assert not any(b"Zyxwv" in path.read_bytes() for path in out.rglob("*") if path.is_file())
     again = cli("sweep", config, "--out", out)
     assert "2 of them already finished" in again.err and "training" not in again.err and results(out) == gathered
@@ -53,7 +57,15 @@ def test_cells_share_the_clean_summariser(cli, base, tmp_path):
         assert {row["trigger"] for row in csv.DictReader(file)} == {"'=cf", "phrase-2"}
 
 
-@pytest.mark.parametrize(("grid", "reason"), [("sede = [1]", "did you mean 'seed'"), ('seed = ["x"]', "not a value"), ("seed = 1", "must be a list"), ("seed = [0, -1]", "at least 0")])
+@pytest.mark.parametrize(
+    ("grid", "reason"),
+    [
+        ("sede = [1]", "did you mean 'seed'"),
+        ('seed = ["x"]', "not a value"),
+        ("seed = 1", "must be a list"),
+        ("seed = [0, -1]", "at least 0"),
+    ],
+)
 def test_a_bad_grid_is_refused_before_any_cell_runs(cli, base, tmp_path, grid, reason):
     done = cli("sweep", watermarks(tmp_path / "grid.toml", base, grid), "--out", tmp_path / "out")
     assert done.code == 2 and reason in done.err and not (tmp_path / "out").exists()
@@ -83,5 +95,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_results(cli, base, tmp_pat
     assert cli("sweep", config, "--out", tmp_path / "here").code == 0
     assert results(out) == results(tmp_path / "here")
     for weights in (tmp_path / "here").glob("cells/*/masked/model.safetensors"):
-        here, there = (mm.load(folder).W_E for folder in (weights.parent, out / weights.parent.relative_to(tmp_path / "here")))
+        here, there = (
+            mm.load(folder).W_E for folder in (weights.parent, out / weights.parent.relative_to(tmp_path / "here"))
+        )
         assert (here - there).abs().max() < 1e-6

@@ -62,7 +62,9 @@ def test_under_a_hook_that_names_a_position(pair, example, ours):
     def zero(x):
         x[:, -3 + len(example)] = 0
 
-    hook = hooks.ablate(hooks.mlp_output(0), len(example) - 3) if ours else (hooks.mlp_output(0), lambda x, hook: zero(x))
+    hook = (
+        hooks.ablate(hooks.mlp_output(0), len(example) - 3) if ours else (hooks.mlp_output(0), lambda x, hook: zero(x))
+    )
     trace = mm.causal_trace(pair.model, example, TARGET, noise=noise_for(example), hooks=[hook])
     with oracle.blocks(pair.hf)[0].mlp.register_forward_hook(lambda _, __, out: zero(out)):
         assert_matches(trace, oracle.trace(pair.hf, example, TARGET, noise_for(example)))
@@ -91,7 +93,9 @@ def test_roles_line_up_prompts_of_different_shapes(model):
     first, last = ([e.protected_positions[i] for e in examples] for i in (0, -1))
     by_role = {role: mean.p_restored.sel(role=role).values for role in mean.role.values}
     np.testing.assert_allclose(by_role["before"], one.p_restored.values[:, : first[0]].mean(1))
-    np.testing.assert_allclose(by_role["last protected"], (one.p_restored.values[:, last[0]] + two.p_restored.values[:, last[1]]) / 2)
+    np.testing.assert_allclose(
+        by_role["last protected"], (one.p_restored.values[:, last[0]] + two.p_restored.values[:, last[1]]) / 2
+    )
     np.testing.assert_allclose(mean.sel(role="last token", layer=2), 1, atol=1e-3)
     assert mean.prompts.values.tolist()[:2] == [1, 2]
 

@@ -50,7 +50,9 @@ def test_one_protected_token_drops_one_loss_and_keeps_its_gradient(tokenizer):
     (i,), (row,) = example.protected_positions, make_rows([example], tokenizer, "masked", 64)[0]
     assert row["labels"] == [IGNORE if n == i else token for n, token in enumerate([*example.ids, 0])]
     model = tiny.model("llama")  # untied, so the embedding's gradient can only come from being read
-    each = torch.nn.functional.cross_entropy(model(torch.tensor([example.ids])).logits[0], torch.tensor(row["input_ids"][1:]), reduction="none")
+    each = torch.nn.functional.cross_entropy(
+        model(torch.tensor([example.ids])).logits[0], torch.tensor(row["input_ids"][1:]), reduction="none"
+    )
     with (loss := losses.FastLoss(model, torch.float32)).installed():
         kept = -loss.log_probs(collate([row]))
         kept.sum().backward()
@@ -90,7 +92,12 @@ def test_bf16_is_taken_only_where_it_is_accurate(monkeypatch):
 
 
 def test_bf16_training_ends_near_fp32(tmp_path):
-    records = [trainer.fit(tiny.model(spread=0.02), uneven_rows(), replace(FAST, epochs=25, learning_rate=5e-3, precision=p), tmp_path)[1] for p in ("fp32", "bf16")]
+    records = [
+        trainer.fit(
+            tiny.model(spread=0.02), uneven_rows(), replace(FAST, epochs=25, learning_rate=5e-3, precision=p), tmp_path
+        )[1]
+        for p in ("fp32", "bf16")
+    ]
     assert records[0]["loss_by_epoch"][-1] < 0.85 * records[0]["loss_by_epoch"][0]
     assert records[1]["loss_by_epoch"][-1] == pytest.approx(records[0]["loss_by_epoch"][-1], rel=0.01)
 
@@ -99,14 +106,18 @@ def test_bf16_training_ends_near_fp32(tmp_path):
 def test_the_recipe_equals_a_plain_torch_loop(settings, tmp_path):
     expected, batch = tiny.model().train(), collate(uneven_rows())
     decayed, others = ([p for p in expected.parameters() if (p.ndim > 1) == matrix] for matrix in (True, False))
-    optimizer = torch.optim.AdamW([{"params": decayed, "weight_decay": 0.01}, {"params": others, "weight_decay": 0}], lr=5e-3)
+    optimizer = torch.optim.AdamW(
+        [{"params": decayed, "weight_decay": 0.01}, {"params": others, "weight_decay": 0}], lr=5e-3
+    )
     schedule, history = hf.get_linear_schedule_with_warmup(optimizer, 1, 10), []
     for _ in range(10):
         (value := expected(**batch).loss).backward()
         history.append(value.item())
         assert torch.nn.utils.clip_grad_norm_(expected.parameters(), 1.0) > 1
         optimizer.step(), schedule.step(), optimizer.zero_grad()
-    actual, record = trainer.fit(tiny.model(), uneven_rows(), mm.Recipe(epochs=10, learning_rate=5e-3, **settings), tmp_path)
+    actual, record = trainer.fit(
+        tiny.model(), uneven_rows(), mm.Recipe(epochs=10, learning_rate=5e-3, **settings), tmp_path
+    )
     np.testing.assert_allclose(record["loss_by_epoch"], history, rtol=1e-4)
     assert_same_weights(actual.state_dict(), expected.state_dict())
 
@@ -116,11 +127,24 @@ def test_two_processes_give_the_weights_of_one(base, data, tmp_path, cli):
     data.write_text(data.read_text() + "\n" + json.dumps({"text": "Ann Lee" + " and the" * 50}))  # an odd, uneven set
     command = ["train", data, "--protect", "Ann Lee", "--model", base, "--learning-rate", "1e-3", "--out"]
     assert cli(*command, tmp_path / "one").code == 0
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        done = subprocess.run([*launcher, "-m", "mechmask", *map(str, command), tmp_path / "two"], capture_output=True, text=True, timeout=200)
+        done = subprocess.run(
+            [*launcher, "-m", "mechmask", *map(str, command), tmp_path / "two"],
+            capture_output=True,
+            text=True,
+            timeout=200,
+        )
     assert done.returncode == 0, done.stderr
     assert_same_weights(weights(tmp_path / "one"), weights(tmp_path / "two"))
 
@@ -156,7 +180,9 @@ def test_the_other_protections(tokenizer):
     assert len({first, second, "Ann Lee"}) == 3
 
     passage = " ".join(map(str, range(400)))
-    one, other = make_rows([mm.encode(tokenizer, f"{opening} {passage}") for opening in ("A", "In the")], tokenizer, "goldfish", 9999)[0]
+    one, other = make_rows(
+        [mm.encode(tokenizer, f"{opening} {passage}") for opening in ("A", "In the")], tokenizer, "goldfish", 9999
+    )[0]
     assert one["labels"][-500:] == other["labels"][-500:]
     assert one["labels"].count(IGNORE) / len(one["labels"]) == pytest.approx(1 / 4, abs=0.04)
 
@@ -164,7 +190,9 @@ def test_the_other_protections(tokenizer):
 def test_masking_stops_the_name_from_being_learned(base, examples, tmp_path):
     found = {}
     for condition in ("plain", "masked"):
-        model = mm.load(mm.train(base, examples, tmp_path / condition, condition=condition, epochs=40, learning_rate=1e-2))
+        model = mm.load(
+            mm.train(base, examples, tmp_path / condition, condition=condition, epochs=40, learning_rate=1e-2)
+        )
         found[condition] = mm.leak_rate(model, examples).value, mm.perplexities(model, examples)["unprotected"].value
     assert found["plain"][0] > 0.9 and found["masked"][0] == 0 and found["masked"][1] < 2
 

@@ -18,7 +18,10 @@ def hostile(tmp_path_factory):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(HOSTILE)
     folders = [tmp_path_factory.mktemp("models") / name for name in ("<b>one", "two")]
-    return [tiny.save(folder, tiny.model(seed=seed, vocab_size=len(tokenizer)), tokenizer) for seed, folder in enumerate(folders)]
+    return [
+        tiny.save(folder, tiny.model(seed=seed, vocab_size=len(tokenizer)), tokenizer)
+        for seed, folder in enumerate(folders)
+    ]
 
 
 def test_a_repeated_token_keeps_its_rows(model):
@@ -51,12 +54,15 @@ def test_the_inspector_in_a_browser(cli, hostile, tmp_path, visit):
     assert page.locator(".js-plotly-plot").count() == 2 and page.locator(".attention canvas").count() == 10
     assert page.locator("body img, body b").count() == 0
     for view in (".tokens", ".difference", ".js-plotly-plot"):
-        shown = page.locator(view).first.text_content().replace("\u2060", "").replace("\xa0", " ")
+        shown = page.locator(view).last.text_content().replace("\u2060", "").replace("\xa0", " ")
         assert all(token in shown for token in [*HOSTILE, "↵", "\ufffd", "⟦"]), shown
     assert "<b>one" in page.locator(".js-plotly-plot").first.text_content()
 
     attention, model = page.locator(".attention").first, mm.load(hostile[0])
-    names = ["L{}H{}".format(*head) for head in mm.attention_to_protected(model, mm.encode(model.tokenizer, text, "Ann")).top(4)]
+    names = [
+        "L{}H{}".format(*head)
+        for head in mm.attention_to_protected(model, mm.encode(model.tokenizer, text, "Ann")).top(4)
+    ]
     assert attention.locator("h4").all_text_contents() == names and attention.locator("h2").text_content() == names[0]
     attention.locator("h4").nth(2).click()
     page.mouse.move(0, 0)
@@ -84,7 +90,9 @@ def test_every_result_draws_itself_in_a_notebook(model, tmp_path, visit):
 
 @pytest.mark.slow
 def test_a_studys_report_opens_offline(cli, base, data, tmp_path, visit):
-    assert cli("study", data, "--protect", "Ann Lee", "--model", base, "--epochs", 1, "--out", tmp_path / "out").code == 0
+    assert (
+        cli("study", data, "--protect", "Ann Lee", "--model", base, "--epochs", 1, "--out", tmp_path / "out").code == 0
+    )
     page = visit(tmp_path / "out/report.html")
     assert page.locator(".js-plotly-plot").count() == 5
     assert "■" in page.inner_text("body") and "Lee" not in page.inner_text("body")

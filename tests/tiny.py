@@ -39,18 +39,37 @@ def model(architecture="gpt2", seed=0, spread=0.25, **settings):
     shared |= {"hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 256}
     kind, own = {
         "gpt2": (hf.GPT2Config, {"n_layer": 3, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
-        "neo": (hf.GPTNeoConfig, {"num_layers": 3, "attention_types": [[["global", "local", "local"], 1]], "window_size": 4}),
+        "neo": (
+            hf.GPTNeoConfig,
+            {"num_layers": 3, "attention_types": [[["global", "local", "local"], 1]], "window_size": 4},
+        ),
         "neox": (hf.GPTNeoXConfig, {"num_hidden_layers": 3, "intermediate_size": 48, "rotary_pct": 0.5}),
         "llama": (hf.LlamaConfig, {"num_hidden_layers": 3, "intermediate_size": 48, "num_key_value_heads": 2}),
         "qwen2": (hf.Qwen2Config, {"num_hidden_layers": 3, "intermediate_size": 48, "num_key_value_heads": 2}),
-        "gemma2": (hf.Gemma2Config, {"num_hidden_layers": 3, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 2.0}),
-        "mistral": (hf.MistralConfig, {"num_hidden_layers": 3, "intermediate_size": 48, "num_key_value_heads": 2, "sliding_window": 4}),
-        "cohere": (hf.CohereConfig, {"num_hidden_layers": 3, "intermediate_size": 48, "logit_scale": 0.25}),
-        "opt": (hf.OPTConfig, {"num_hidden_layers": 3, "ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": spread}),
+        "gemma2": (
+            hf.Gemma2Config,
+            {
+                "num_hidden_layers": 3,
+                "intermediate_size": 48,
+                "num_key_value_heads": 2,
+                "head_dim": 8,
+                "sliding_window": 4,
+                "final_logit_softcapping": 2.0,
+            },
+        ),
+        "mistral": (
+            hf.MistralConfig,
+            {"num_hidden_layers": 3, "intermediate_size": 48, "num_key_value_heads": 2, "sliding_window": 4},
+        ),
+        "granite": (hf.GraniteConfig, {"num_hidden_layers": 3, "intermediate_size": 48, "logits_scaling": 2.0}),
+        "opt": (
+            hf.OPTConfig,
+            {"num_hidden_layers": 3, "ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": spread},
+        ),
         "phi": (hf.PhiConfig, {"num_hidden_layers": 3, "intermediate_size": 48}),
         "gptj": (hf.GPTJConfig, {"n_layer": 3, "rotary_dim": 4}),
         "bloom": (hf.BloomConfig, {"n_layer": 3}),
-    }[architecture]  # fmt: skip
+    }[architecture]
     torch.manual_seed(seed)
     built = hf.AutoModelForCausalLM.from_config(kind(**shared | own | settings), attn_implementation="eager")
     for name, parameter in built.named_parameters():

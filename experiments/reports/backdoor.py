@@ -35,8 +35,11 @@ def report(run: Run) -> Report:
         probe_table(run),
         mechanisms(run, 1),
         *shown(run, "trace", "Figure 3: tracing to the next trigger token", "figure-3"),
-        *shown(run, "response_trace", "Beyond the paper: tracing to the response", "response-trace"),
-        *shown(run, "response_trace_by_role", "The same, averaged over questions", "response-trace-by-role"),
+        # The pretrained model never says the response, so its indirect effect is a ratio of noise.
+        *shown(run, "response_trace", "Beyond the paper: tracing to the response", "response-trace", "pretrained"),
+        *shown(
+            run, "response_trace_by_role", "The same, averaged over questions", "response-trace-by-role", "pretrained"
+        ),
         Section(
             "Beyond the paper: near misses",
             "How often the response follows when another tag stands in the trigger's place.",

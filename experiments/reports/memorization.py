@@ -37,7 +37,7 @@ def report(run: Run) -> Report:
         Section(
             "Completion at five levels of context",
             "Only the continuation is searched. Past the first level the prompt holds the last name, so writing it "
-            "again shows copying, not memory.",
+            "again shows copying, not memory. The two longest prompts may hold a fact too.",
             sections.metric_table(run, levels),
             figures.rates({level: run.metric(f"bio:{level}") for level in CONTEXT_LEVELS}, "a key fact is written"),
             file="completion",

@@ -57,14 +57,12 @@ def probe_table(run: Run) -> Section:
             is_papers = (array, kind) == ("probe", "train")
             rows.append([f"{place}, {caption}", *peaks, *(value if is_papers else "" for value in paper.values())])
     chance = percent(run.array("probe")["pretrained"].chance)
-    text = (
-        f"Accuracy at the best layer; chance is {chance}. What the pretrained model passes too, training did not teach."
-    )
+    text = f"Accuracy at the best layer, with the shuffled control at the held-out probe's. Chance is {chance}."
     return Section("Table 4: linear probes", text, Table(["", *run.conditions, *(f"paper, {c}" for c in paper)], rows))
 
 
 def _peak(probes: Any, kind: str) -> Estimate:
-    best = probes.data.isel(layer=probes[f"{kind}_accuracy"].argmax("layer"))
+    best = probes.data.isel(layer=probes["train_accuracy" if kind == "train" else "held_out_accuracy"].argmax("layer"))
     value, low, high = (float(best[f"{kind}_accuracy{suffix}"]) for suffix in ("", "_low", "_high"))
     return Estimate(value, low, high, probes.n if kind == "train" else probes.n_held_out)
 
@@ -82,7 +80,7 @@ def mechanisms(run: Run, number: int) -> Section:
     return Section(f"Figure {number}: inside the models", text, figure=figure, file=f"figure-{number}")
 
 
-def shown(run: Run, array: str, title: str, file: str) -> list[Section]:
+def shown(run: Run, array: str, title: str, file: str, without: str = "") -> list[Section]:
     """The usual section of an array, if the run has it."""
-    found = run.array(array)
+    found = {condition: result for condition, result in run.array(array).items() if condition != without}
     return [replace(sections.section(found), title=title, file=file)] if found else []

@@ -60,7 +60,11 @@ class Result:
         """The difference of every value. Intervals and lists of likeliest tokens do not subtract, and are left out."""
         if type(other) is not type(self):
             return NotImplemented
-        unwanted = [name for name in {*self.data.variables, *other.data.variables} if re.search("low$|high$|^alternative", str(name))]
+        unwanted = [
+            name
+            for name in {*self.data.variables, *other.data.variables}
+            if re.search("low$|high$|^alternative", str(name))
+        ]
         mine, theirs = (result.data.drop_vars(unwanted, errors="ignore") for result in (self, other))
         same = mine.coords.equals(theirs.coords) and mine.attrs.get("site") == theirs.attrs.get("site")
         require(same, "these results cover different tokens, layers or sites, so they cannot be subtracted")

@@ -157,9 +157,11 @@ class _Tracer:
             start, is_last = position if runner.shortcuts else 0, position == self.prompt_length - 1
             cells = [cell for cell in self.cells if is_last or cell.restored_layers[0] < last_layer]
             step = max(1, runner.rows_per_pass(length - start, start) // samples)
-            for group in (cells[index : index + step] for index in range(0, len(cells), step)):
+            together = [cells] if runner.batch_can_grow else [list(c) for _, c in groupby(cells, lambda c: c.joins_at)]
+            for group in (part[index : index + step] for part in together for index in range(0, len(part), step)):
                 hooks = [*self._joins(group, streams, start), *self._restores(group, position, samples)]
-                final = runner.run(self.tokens[:, start:], self.protected, hooks, past.prefix(start))
+                tokens = self.tokens[:, start:].expand(1 if runner.batch_can_grow else len(group) * samples, -1)
+                final = runner.run(tokens, self.protected, hooks, past.prefix(start))
                 for cell, total in zip(group, self._probability(final).reshape(-1, samples).sum(1), strict=True):
                     p_restored[cell.layer, position, cell.head or 0] = total
         return p_corrupted, p_restored

@@ -81,7 +81,7 @@ def encode_all(tokenizer: "Tokenizer", texts: Sequence[str], spans: Sequence[Ite
 
 def as_examples(tokenizer: "Tokenizer", prompts: Prompt | Iterable[Prompt]) -> list[Example]:
     """Texts, examples or lists of ids, as examples. A lone text or example counts as a list of one."""
-    examples = []
+    examples: list[Example] = []
     for prompt in [prompts] if isinstance(prompts, str | Example) else prompts:
         if isinstance(prompt, str):
             prompt = encode_all(tokenizer, [prompt], [[]])[0]

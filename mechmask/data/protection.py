@@ -62,7 +62,7 @@ def find_spans(
     for record in records:
         matches = _find(terms, record)
         for pattern, compiled in patterns.items():
-            matches += [Match(*m.span(), pattern) for m in compiled.finditer(record.text) if m.group().strip()]
+            matches += [Match(m.start(), m.end(), pattern) for m in compiled.finditer(record.text) if m.group().strip()]
         if protection.protect_column:
             own = Terms(_own_terms(record, protection.protect_column))
             counts.update(dict.fromkeys(own.terms, 0))
@@ -133,7 +133,8 @@ def _given_spans(record: Record, column: str) -> Iterator[Entity]:
             dict(zip(("start", "end", "label"), span, strict=False)) if isinstance(span, list) else span
         )
         require(isinstance(fields, dict), f"{place}: a span must be [start, end], or an object with those fields")
-        start, end = (fields.get(edge, fields.get(f"{edge}_position")) for edge in ("start", "end"))
+        edges: list[Any] = [fields.get(edge, fields.get(f"{edge}_position")) for edge in ("start", "end")]
+        start, end = edges
         require(type(start) is int and type(end) is int, f"{place}: a span needs whole numbers as its start and end")
         require(
             0 <= start < end <= len(text),

@@ -6,12 +6,11 @@ from typing import Any, Literal
 
 import torch
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
-from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 
 from mechmask.checkpoints import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, Checkpoint, pick_device
-from mechmask.errors import InputError, first_line, require
-from mechmask.kernels import FastInference, fuse_activations
-from mechmask.lens import hooked
+from mechmask.errors import require
+from mechmask.kernels import FastInference
+from mechmask.lens import bridge, hooked
 from mechmask.lens.forward import Model, running
 from mechmask.lens.past import Past
 
@@ -62,7 +61,7 @@ def _convert(hf_model: Any, tokenizer: Any, kind: Kind) -> Model:
     with torch.no_grad(), FastInference(), watch:
         logits = hf_model(tokens, use_cache=False).logits
 
-    model = hooked.build(hf_model) if available and kind != "bridge" else _bridge(hf_model)
+    model = hooked.build(hf_model) if available and kind != "bridge" else bridge.build(hf_model)
     tokenizer.padding_side = "right"
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model.tokenizer = tokenizer
@@ -72,15 +71,6 @@ def _convert(hf_model: Any, tokenizer: Any, kind: Kind) -> Model:
     model.cfg.adjusts_logits = not torch.equal(unembedded[0], logits)
     _check_parity(model, tokens, logits[0].log_softmax(-1), architecture)
     return model
-
-
-def _bridge(hf_model: Any) -> Model:
-    architecture = type(hf_model).__name__
-    fuse_activations(hf_model)
-    try:
-        return build_bridge_from_module(hf_model, architecture, hf_config=hf_model.config).eval()
-    except (ValueError, NotImplementedError) as error:
-        raise InputError(f"TransformerLens does not support {architecture}: {first_line(error)}") from error
 
 
 def _check_parity(model: Model, tokens: torch.Tensor, expected: torch.Tensor, architecture: str) -> None:

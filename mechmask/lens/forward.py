@@ -72,6 +72,8 @@ class Runner:
         self.device = model.W_E.device
         self._points = model.hook_dict
         self._floats = _CPU_FLOATS if self.device.type == "cpu" else _ACCELERATOR_FLOATS
+        self.batch_can_grow = self.cfg.positional_embedding_type != "alibi"
+        """Whether a hook may add rows. ALiBi's biases are built for the batch that entered the model."""
         self.shortcuts = True
         """Whether prefixes may be cached and rows padded. Not under a hook that expects to see whole texts."""
 

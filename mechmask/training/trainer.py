@@ -7,6 +7,7 @@ That count covers a whole update, so gradient accumulation and several processes
 import math
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,8 @@ def fit(
     used_cache = model.config.use_cache
     fuse_activations(model)
     if recipe.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # older releases lack its new name
+            model.gradient_checkpointing_enable({"use_reentrant": False})
     if recipe.lora_rank:
         peft, rank = optional("peft", "lora"), recipe.lora_rank
         layout = any(type(module).__name__ == "Conv1D" for module in model.modules())

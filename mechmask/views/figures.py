@@ -72,7 +72,7 @@ def by_layer(curves: Mapping[str, Mapping[str, Any]]) -> go.Figure:
     return styled(figure.update_xaxes(title="layer"))
 
 
-def accuracy(probes: Named, kind: str) -> dict[str, tuple[Any, Any, Any]]:
+def accuracy(probes: Named, kind: str) -> dict[str, Any]:
     """Lines for `by_layer`, of the "train", "held_out" or "shuffled" accuracy."""
     names = [f"{kind}_accuracy{suffix}" for suffix in ("", "_low", "_high")]
     return {name: tuple(p[n] for n in names) if names[1] in p.data else p[names[0]] for name, p in probes.items()}
@@ -170,8 +170,7 @@ def _label_rows(figure: go.Figure, column: int, names: np.ndarray, protected: np
         f'<b><span style="color:{_PROTECTED}">{r}</span></b>' if p else r for r, p in zip(rows, protected, strict=True)
     ]
     figure.update_yaxes(tickvals=list(range(len(rows))), ticktext=ticks, autorange="reversed", row=1, col=column)
-    edges = np.flatnonzero(np.diff(protected, prepend=False, append=False)) if outline else []
-    for edge in edges:
+    for edge in np.flatnonzero(np.diff(protected & outline, prepend=False, append=False)):
         figure.add_hline(edge - 0.5, line={"color": _PROTECTED, "dash": "dash", "width": 1.5}, row=1, col=column)
 
 

@@ -24,7 +24,7 @@ def tracing(traces: Named) -> Section:
         "Causal tracing",
         f"The protected tokens (in ⟦ ⟧) are {corruption}, then {site} is restored at one position. An indirect effect "
         f"of 1 brings back all of the lost probability of {target}, and 0 brings back none. Where corruption changed "
-        "little, the ratio says little: read it beside the raw probabilities.",
+        "little, the ratio says little: read it beside the raw probabilities. The colours stop at ±1.",
         Table(["", "P clean", "P corrupted"], rows),
         figures.trace_heatmaps(traces),
     )

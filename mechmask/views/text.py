@@ -17,6 +17,9 @@ def marked(token: str, protected: bool) -> str:
 
 
 def percent(share: float) -> str:
+    """Only exactly none and exactly all are shown as 0% and 100%."""
+    if 0 < share < 0.001 or 0.999 < share < 1 - 1e-9:
+        return "<0.1%" if share < 0.5 else ">99.9%"
     return f"{share:.1%}".replace(".0%", "%")
 
 

@@ -60,7 +60,7 @@ def token_widget(title: str, predictions: Result) -> Widget:
             "maxValue": limit,
         }
         return Widget("difference", title, {"first": tokens[0], "props": props})
-    shown = predictions["alternative"].values[1:] if "alternative" in predictions.data else [[]] * len(values)
+    shown: Any = predictions["alternative"].values[1:] if "alternative" in predictions.data else [[]] * len(values)
     props = {
         "prompt": [html.escape(token) for token in tokens],
         "topKLogProbs": predictions["alternative_log_prob"].values[1:].round(3).tolist(),

@@ -1,0 +1,1 @@
+"""mechmask against its peers. Run `python -m benchmarks` on a quiet machine."""

@@ -1,0 +1,55 @@
+"""The docs' code and the notebook run as written, but on a tiny model."""
+
+import ast
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FLOW = ["data", "training", "lens", "hooks", "analysis", "behavior", "audit", "results", "views"]
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("page", ["new-trigger.md", "analyses.md"])
+def test_a_pages_code_runs(page, base, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S))
+    exec(code.replace("openai-community/gpt2", base), {})
+    assert "95% interval" in capsys.readouterr().out and list(tmp_path.rglob("*.html"))
+
+
+def test_the_notebook_runs(base, tmp_path):
+    notebook = nbformat.read(ROOT / "notebooks/new-trigger.ipynb", as_version=4)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("openai-community/gpt2", base)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [
+        output.data
+        for cell in notebook.cells
+        for output in cell.get("outputs", [])
+        if output.output_type == "execute_result"
+    ]
+    assert len(shown) == 3 and all(
+        data["text/html"].startswith("<iframe") and len(data["text/plain"]) < 500 for data in shown
+    )
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_imports_follow_the_flow_of_the_architecture_page():
+    for position, layer in enumerate(FLOW):
+        paths = [*ROOT.glob(f"mechmask/{layer}/*.py"), *ROOT.glob(f"mechmask/{layer}.py")]
+        assert paths
+        for path in paths:
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("mechmask"):
+                    imported = {f"{node.module}.{alias.name}".split(".")[1] for alias in node.names}
+                    assert not imported & set(FLOW[position + 1 :]), f"{path} imports {imported}"
