@@ -1,5 +1,6 @@
 """Opening Hugging Face checkpoints: a folder or a Hub name, a whole model or a LoRA adapter."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, model: str | Path, *, trust_remote_code: bool = False) -> "Checkpoint":
-        name = str(model)
+        name = os.path.expanduser(model)  # noqa: PTH111 (a Path would respell a Hub name)
         looks_local = isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1
         require(Path(name).is_dir() or not looks_local, f"model {name}: no such folder")
         with explained(name):

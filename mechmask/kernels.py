@@ -51,8 +51,8 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and _HAS_ONEDNN and torch.cpu._is_avx512_bf16_supported()
 
 
-def _addmm(bias: Tensor, rows: Tensor, weight: Tensor, **scales: Any) -> Tensor:
-    return torch.addmm(bias, rows, weight, **scales) if scales else linear(rows, weight.T, bias)
+def _addmm(*tensors: Tensor, **options: Any) -> Tensor:
+    return torch.addmm(*tensors, **options) if options else linear(tensors[1], tensors[2].T, tensors[0])
 
 
 def _gelu(input: Tensor, approximate: str = "none") -> Tensor:

@@ -33,6 +33,9 @@ class Run:
     folder: Path
     results: dict[str, Any]
 
+    def __repr__(self) -> str:
+        return f"Run({self.results['command']} in {self.folder}: {', '.join(self.conditions)})"
+
     @property
     def settings(self) -> dict[str, Any]:
         return self.results["settings"]

@@ -8,12 +8,13 @@ import nbclient
 import nbformat
 import pytest
 
+import mechmask as mm
+
 ROOT = Path(__file__).parents[1]
 FLOW = ["data", "training", "lens", "hooks", "analysis", "behavior", "audit", "results", "views"]
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["new-trigger.md", "analyses.md"])
 def test_a_pages_code_runs(page, base, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -22,6 +23,7 @@ def test_a_pages_code_runs(page, base, tmp_path, monkeypatch, capsys):
     assert "95% interval" in capsys.readouterr().out and list(tmp_path.rglob("*.html"))
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(base, tmp_path):
     notebook = nbformat.read(ROOT / "notebooks/new-trigger.ipynb", as_version=4)
     for cell in notebook.cells:
@@ -36,6 +38,13 @@ def test_the_notebook_runs(base, tmp_path):
     assert len(shown) == 3 and all(
         data["text/html"].startswith("<iframe") and len(data["text/plain"]) < 500 for data in shown
     )
+
+
+@pytest.mark.parametrize("name", ["backdoor", "memorization"])
+def test_the_published_runs_in_format_1_still_open(name):
+    run = mm.load_run(ROOT / "figures" / name)
+    for array in run.results["arrays"]["masked"]:
+        assert list(run.array(array)) == run.conditions == ["pretrained", "plain", "masked"]
 
 
 def test_links_lead_somewhere():

@@ -29,6 +29,7 @@ CASES = [
     (["123"], "41235 is not ⟦123⟧"),
     (["J. R. Smith"], "by ⟦J.R. Smith⟧"),
     (["\ufeffAnn"], "\ufeff⟦Ann⟧ left"),
+    (["Ann"], "\x1b[32m⟦Ann⟧\x1b[0m\\n⟦Ann⟧"),
     (["aa"], "⟦aa⟧ aaa"),
 ]
 

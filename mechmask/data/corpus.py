@@ -15,6 +15,7 @@ from mechmask.data.records import Record, read_records
 from mechmask.data.terms import Span
 from mechmask.errors import require
 
+MOST_CHARACTERS = 100_000_000
 _MOST_LISTED = 20
 
 
@@ -23,6 +24,9 @@ class Corpus:
     examples: list[Example]
     matches: dict[str, int]
     """How often each term, pattern or type of span was found."""
+
+    def __repr__(self) -> str:
+        return f"Corpus({self.counts})"
 
     @property
     def unmatched(self) -> list[str]:
@@ -48,14 +52,17 @@ class Corpus:
         return summary + (f"\nThese match nothing: {', '.join(map(repr, self.unmatched))}" if self.unmatched else "")
 
 
-def read_corpus(source: str | Path, tokenizer: Any, protection: Protection, reading: Reading = Reading()) -> Corpus:  # noqa: B008
+def read_corpus(source: str | Path, tokenizer: Any, protection: Protection, reading: Reading | None = None) -> Corpus:
     """Read a file or a Hub data set and mask it. Stops if nothing at all is protected."""
+    reading = reading or Reading()
     return protect_records(read_records(source, tokenizer, reading), tokenizer, protection, reading.encoding)
 
 
 def protect_records(
     records: Sequence[Record], tokenizer: Any, protection: Protection, encoding: str | None = None
 ) -> Corpus:
+    size = sum(len(record.text) for record in records)
+    require(size <= MOST_CHARACTERS, f"the data has {size:,} characters, more than the limit of {MOST_CHARACTERS:,}")
     spans, matches = find_spans(records, protection, encoding)
     tried = ", ".join(map(repr, list(matches)[:_MOST_LISTED])) + ", …" * (len(matches) > _MOST_LISTED)
     require(any(spans), f"nothing matches {tried or 'in any record'}, so a masked model would be a plain one")

@@ -17,6 +17,7 @@ from mechmask.errors import InputError, require
 
 _TITLES = {"mr", "mrs", "ms", "miss", "dr", "prof", "sir", "jr", "sr"}
 _LIST_HEADERS = {"name", "names", "term", "terms", "full name", "first name", "last name"}
+_TITLE_ROWS = 4
 _NAME_PART = regex.compile(r"[^\s,.;()\"“”\p{Pd}·・]+")
 
 
@@ -24,15 +25,24 @@ def read_terms(path: Path, encoding: str | None = None) -> list[str]:
     """Each line of a text file, or each cell of a CSV or TSV file below any header."""
     text = read_text(path, encoding)
     if path.suffix.lower() in (".csv", ".tsv"):
-        separator = max(",;\t", key=text.count)
+        separator = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=regex.sub(r'"[^"]*"', "", text).count)
         rows = [row for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) if "".join(row).strip()]
-        is_header = bool(rows) and {column_key(cell) for cell in rows[0]} <= {"", *_LIST_HEADERS}
-        terms = [cell for row in rows[is_header:] for cell in row]
+        terms = [cell for row in _below_header(rows, path) for cell in row]
     else:  # a spreadsheet that saves as text puts tabs between cells, and quotes round some
         terms = [regex.sub(r'^\s*"(.+)"\s*$', r"\1", cell) for line in text.splitlines() for cell in line.split("\t")]
     terms = [term.strip() for term in terms if fold(term)]
     require(terms, f"{path} holds no terms")
     return terms
+
+
+def _below_header(rows: list[list[str]], path: Path) -> list[list[str]]:
+    for index, row in enumerate(rows[:_TITLE_ROWS]):
+        columns = {column_key(cell) for cell in row} - {""}
+        if columns & _LIST_HEADERS:
+            others = ", ".join(map(repr, sorted(columns - _LIST_HEADERS)))
+            require(not others, f"{path}: is {others} a column of terms too? Delete it if not, or else the header row")
+            return rows[index + 1 :]
+    return rows
 
 
 def name_parts(name: str) -> list[str]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -187,7 +188,9 @@ def _hub(name: str, split: str) -> list[dict[str, Any]]:
     import datasets
 
     try:
-        table = datasets.load_dataset(name, split=split)
+        with tempfile.TemporaryDirectory() as scratch:  # a local folder's text must not stay in the library's cache
+            private = {"cache_dir": scratch, "keep_in_memory": True} if Path(name).is_dir() else {}
+            table = datasets.load_dataset(name, split=split, **private)
     except Exception as error:  # datasets and the Hub client each raise their own kinds
         raise InputError(f"{name} is neither a file nor a data set that can be loaded: {first_line(error)}") from error
     too_large = f"{name} is larger than the limit of {MOST_BYTES // 10**6} MB; take a part, as in --split 'train[:10%]'"

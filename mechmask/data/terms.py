@@ -23,8 +23,10 @@ Span = tuple[int, int]
 _UNSPACED = "".join(rf"\p{{scx={s}}}" for s in ("Han", "Hira", "Kana", "Hang", "Thai", "Laoo", "Khmr", "Mymr", "Tibt"))
 _LETTER = rf"[\p{{L}}--[{_UNSPACED}\u02b9-\u02bf]]"
 _JOINER = r"[\u00ad\u200c\u200d\u2060]"
+_ESCAPE = r"\x1b\[[\d;]*[A-Za-z]|\\[nrt]"  # a colour code or a written-out \n in a log ends in a letter, but is no word
 _INSIDE_WORD = regex.compile(
-    rf"(?<={_LETTER}\p{{M}}*{_JOINER}*)(?={_JOINER}*{_LETTER})|(?<=\d)(?=\d)|(?=[\p{{M}}--\p{{DI}}--[{_UNSPACED}]])",
+    rf"(?<={_LETTER}\p{{M}}*{_JOINER}*)(?<!{_ESCAPE})(?={_JOINER}*{_LETTER})"
+    rf"|(?<=\d)(?=\d)|(?=[\p{{M}}--\p{{DI}}--[{_UNSPACED}]])",
     regex.V1,
 )
 _GAP_BETWEEN_WORDS = regex.compile(rf"(?<={_LETTER}\p{{M}}*)\s+(?={_LETTER})", regex.V1)

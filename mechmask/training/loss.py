@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from mechmask.kernels import buffer, has_fast_bf16, linear
+from mechmask.kernels import FastInference, buffer, has_fast_bf16, linear
 from mechmask.training.recipe import Precision
 from mechmask.training.rows import IGNORE
 
@@ -169,7 +169,8 @@ def choose_loss(model: Any, batches: list[Batch], precision: Precision) -> Stock
             return torch.cat([loss.log_probs(batch) for batch in batches])
 
     stock, exact, rounded = StockLoss(model), FastLoss(model, torch.float32), FastLoss(model, torch.bfloat16)
-    expected = scores(stock)
+    with FastInference():
+        expected = scores(stock)
     pays = has_fast_bf16(model.device) and model.get_input_embeddings().embedding_dim >= _BF16_WIDTH
     if precision == "auto" and pays and (scores(rounded) - expected).abs().mean() < BF16_NATS:
         return rounded

@@ -1,6 +1,8 @@
 """What will be masked, for the terminal."""
 
+import io
 import json
+import sys
 from itertools import groupby
 
 from rich.console import Console
@@ -21,6 +23,8 @@ def print_json(corpus: Corpus) -> None:
 
 
 def show(corpus: Corpus, limit: int) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal that is not Unicode
     output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     numbered = sorted(enumerate(corpus.examples, 1), key=lambda item: not item[1].spans)
     for number, example in numbered[: max(0, limit)]:
