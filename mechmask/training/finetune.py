@@ -52,7 +52,7 @@ def train(
             stack.enter_context(claim(out, identity | {"data or mask": digest(rows)} | result_settings(recipe)))
         if group:
             group.wait_for_everyone()
-        if not (out / "config.json").exists():
+        if not ((out / "config.json").exists() and any(out.glob("*.safetensors"))):
             if dropped and leads:
                 console.print(f"{dropped} rows have no token left to train on, and are dropped.")
             trained, record = fit(checkpoint.weights(), rows, recipe, scratch, f"Training {condition}")
@@ -98,6 +98,7 @@ def training_record(folder: Path) -> dict[str, Any]:
 
 def _save(model: torch.nn.Module, tokenizer: Any, record: dict[str, Any], draft: Path, out: Path) -> None:
     """`config.json` moves last: without it the folder is no checkpoint, to transformers or to us."""
+    (out / "config.json").unlink(missing_ok=True)
     shutil.rmtree(draft, ignore_errors=True)
     with quietly():
         model.save_pretrained(draft)  # type: ignore[operator]
