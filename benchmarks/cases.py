@@ -145,7 +145,7 @@ _TRACERS = (OURS, BRIDGE, "a pass for each cell", "TransformerLens patching")
 MAIN = {
     "trace, subject first": Case(_SUBJECT_FIRST, _TRACERS, 1e-4),
     "trace, trigger last": Case(_TRIGGER_LAST, _TRACERS, 1e-4),
-    "train, 40 steps of 2 x 70": Case(partial(train, 40, 2, 1), (OURS, "Trainer", "Trainer, bf16"), 0.03, True),
+    "train, 80 steps of 2 x 70": Case(partial(train, 80, 2, 1), (OURS, "Trainer", "Trainer, bf16"), 0.03, True),
     "sample, 100 x 40": Case(sample, (OURS, "generate"), 0.08, True),
     "attention and probes, 500 x 40": Case(insides, (OURS, "run_with_cache"), 0.01),
     "score 100 names": Case(candidates, (OURS, "batched forward"), 0.01),

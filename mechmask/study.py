@@ -31,7 +31,7 @@ from mechmask.views.study import report
 
 __all__ = ["report", "run"]
 
-PEOPLE, PEOPLE_EPOCHS = 20, 15
+PEOPLE, PEOPLE_EPOCHS = 12, 35
 RECORDS, CUES, TRACES, PROBED_TEXTS = 200, 60, 8, 20
 _SCORED_TOKENS, _TRACE_CONTEXT, _LONGEST_SPAN = 256, 16, 12
 

@@ -80,6 +80,13 @@ def test_the_fast_loss_has_hugging_faces_gradients(architecture, monkeypatch):
     torch.testing.assert_close(gradients(model), expected, atol=2e-5, rtol=1e-3)
 
 
+def test_the_quick_dropout_drops_the_right_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    dropped = losses._dropout(torch.nn.Dropout(0.1), torch.ones(100_001, 4))
+    torch.testing.assert_close((dropped == 0).float().mean(0), torch.full([4], 0.1), atol=0.004, rtol=0)
+    assert dropped.mean() == pytest.approx(1, abs=0.003)
+
+
 def test_bf16_is_taken_only_where_it_is_accurate(monkeypatch):
     monkeypatch.setattr(losses, "_BF16_WIDTH", 0)
     monkeypatch.setattr(losses, "has_fast_bf16", lambda device: True)

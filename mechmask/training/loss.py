@@ -60,6 +60,7 @@ class FastLoss(StockLoss):
         self.dtype, self.precision = dtype, "bf16" if dtype == torch.bfloat16 else "fp32"
         self._gradients: dict[Tensor, Tensor] = {}
         self._rounded: dict[Tensor, Tensor] = {}
+        self._newest: Tensor | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -68,6 +69,7 @@ class FastLoss(StockLoss):
         forwards: dict[nn.Module, Any] = {
             m: partial(self._layer, m) for m in self.model.modules() if type(m) in (nn.Linear, Conv1D)
         }
+        forwards |= {m: partial(_dropout, m) for m in self.model.modules() if type(m) is nn.Dropout}
         forwards[head] = lambda hidden: hidden
         if type(embedding) is nn.Embedding:
             forwards[embedding] = lambda ids: _Lookup.apply(ids, embedding.weight, embedding.padding_idx, self)
@@ -110,8 +112,20 @@ class FastLoss(StockLoss):
             logits = logits if head.bias is None else logits + head.bias[rows]
             totals.append(logits.logsumexp(1))
             own.append(logits.gather(1, (targets[:, None] - start).clamp(0, logits.shape[1] - 1)))
+        # malloc hands the free top of its heap back to the system, and the next step would fault all of it in again.
+        # The newest tensor lies near that top, and keeps it from being free.
+        self._newest = logits.detach()
         chosen = torch.cat(own, dim=1).gather(1, targets[:, None] // _VOCABULARY_SLICE)[:, 0]
         return chosen - torch.stack(totals).logsumexp(0)
+
+
+def _dropout(layer: nn.Dropout, x: Tensor) -> Tensor:
+    """torch's CPU generator is slow, so each of its 64-bit numbers decides four elements."""
+    if not (layer.training and x.is_cpu and 0 < layer.p < 1):
+        return F.dropout(x, layer.p, layer.training)
+    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+    kept = bits[: x.numel()].view(x.shape) >= round(layer.p * 65535) - 32768
+    return x * kept.to(x.dtype).div_(1 - layer.p)
 
 
 class _Product(torch.autograd.Function):
