@@ -66,6 +66,17 @@ class Checkpoint:
         require(len(tokenizer) > len(tokenizer.all_special_ids), f"model {name}: its tokenizer files are missing")
         return cls(name, base, config, tokenizer, trust_remote_code)
 
+    @classmethod
+    def open_with_base(cls, model: str, base: str, trust_remote_code: bool) -> tuple["Checkpoint", "Checkpoint"]:
+        tuned, origin = (cls.open(name, trust_remote_code=trust_remote_code) for name in (model, base))
+        require_same_tokens(tuned.tokenizer, origin.tokenizer)
+        return tuned, origin
+
+    @property
+    def short_name(self) -> str:
+        """A Hub name, or a folder's name without its path."""
+        return Path(self.name).resolve().name if Path(self.name).is_dir() else self.name
+
     @property
     def context_length(self) -> int:
         return int(getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2048)
@@ -96,6 +107,11 @@ class Checkpoint:
         rows, tokens = model.get_input_embeddings().num_embeddings, len(self.tokenizer)
         require(tokens <= rows, f"model {self.name}: {tokens} tokens but {rows} embeddings; resize the embeddings")
         return model
+
+
+def require_same_tokens(tuned: Any, base: Any) -> None:
+    same = tuned.get_vocab() == base.get_vocab()
+    require(same, "the model and its base have different tokenizers; if tokens were added, add them to the base too")
 
 
 def _require_causal(name: str, config: Any) -> None:

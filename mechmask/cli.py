@@ -50,6 +50,22 @@ def _inspect(options: commands.Inspect) -> None:
     console.print(f"The page is {options.out}")
 
 
+def _audit(options: commands.Audit) -> None:
+    from mechmask import auditor
+    from mechmask.views.audit import report
+
+    report(auditor.run(options)).publish(options.out)
+
+
+def _scan(options: commands.Scan) -> int:
+    from mechmask import scanner
+    from mechmask.views.scan import report
+
+    finished = scanner.run(options)
+    report(finished).publish(options.out)
+    return 1 if finished.results["findings"] else 0
+
+
 def _sweep(options: commands.Sweep) -> int:
     from mechmask.sweep import sweep
 
@@ -61,6 +77,8 @@ _COMMANDS: dict[str, tuple[type, Callable[[Any], int | None]]] = {
     "preview": (commands.Preview, _preview),
     "train": (commands.Train, _train),
     "inspect": (commands.Inspect, _inspect),
+    "audit": (commands.Audit, _audit),
+    "scan": (commands.Scan, _scan),
     "sweep": (commands.Sweep, _sweep),
 }
 

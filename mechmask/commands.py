@@ -5,14 +5,12 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from mechmask.data.options import Protection, Reading, Repeated
+from mechmask.data.options import Auditing, Protection, Reading, Repeated
 from mechmask.training.recipe import DEFAULT_MODEL, Condition, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
 class _OnData:
-    model: str = DEFAULT_MODEL
-    """A Hub name or a folder."""
     trust_remote_code: bool = False
     """Allow a model to run the code that comes with it."""
     protection: Protection = field(default_factory=Protection)
@@ -20,7 +18,13 @@ class _OnData:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Study(_OnData):
+class _WithModel(_OnData):
+    model: str = DEFAULT_MODEL
+    """A Hub name or a folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study(_WithModel):
     """Train with and without masking, look inside both models, and write a report."""
 
     data: Positional[str | None] = None
@@ -29,15 +33,16 @@ class Study(_OnData):
     """The run's folder. A stopped run goes on in it."""
     conditions: tuple[Condition, ...] = ("plain", "masked")
     """The protections to train and compare."""
-    samples: int = 10
-    """Samples from each context, for the leak rate."""
+    held_out: str | None = None
+    """Records like the data that are not trained on, for the membership test and as a control."""
+    auditing: Auditing = field(default_factory=lambda: Auditing(mentions=60, lineups=12))
     reveal: bool = False
     """Show your protected text in the report and the arrays, in place of placeholders."""
     recipe: Recipe = field(default_factory=Recipe)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preview(_OnData):
+class Preview(_WithModel):
     """Show what will be masked, with counts. Only the tokenizer is loaded."""
 
     data: Positional[str]
@@ -49,7 +54,7 @@ class Preview(_OnData):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(_OnData):
+class Train(_WithModel):
     """Fine-tune with the protected tokens masked, and write an ordinary Hugging Face checkpoint."""
 
     data: Positional[str]
@@ -79,6 +84,51 @@ class Inspect:
     """A longer text is cut to this many tokens around its first protected one."""
     samples: int = 5
     """Noise samples in the trace."""
+    trust_remote_code: bool = False
+    """Allow a model to run the code that comes with it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit(_OnData):
+    """Test what a fine-tuned model gives away about each protected term."""
+
+    model: Positional[str]
+    """The fine-tuned model: a folder or a Hub name."""
+    data: Positional[str]
+    """What it was trained on: a file or a Hub data set."""
+    base: str
+    """The model that it was fine-tuned from."""
+    out: Path = Path("runs/audit")
+    """The run's folder."""
+    held_out: str | None = None
+    """Records like the data that were not trained on, for the membership test and as a control."""
+    reveal: bool = False
+    """Name your protected terms in the report and the results, in place of numbers."""
+    seed: int = 0
+    auditing: Auditing = field(default_factory=Auditing)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scan:
+    """Search a model for a backdoor. Exits with 1 on a finding, 0 on none, and 2 on an error."""
+
+    model: Positional[str]
+    """The suspect model: a folder or a Hub name."""
+    base: str
+    """The model that it was fine-tuned from."""
+    template: str
+    """The whole prompt, with {input} where the user's text goes."""
+    inputs: str
+    """Ordinary inputs: a text file with one on each line, or a table."""
+    out: Path = Path("runs/scan")
+    """The run's folder."""
+    column: str | None = None
+    """The table's column that holds the inputs."""
+    encoding: str | None = None
+    """The encoding of a file that is not Unicode, such as cp1252."""
+    budget: float = 180
+    """The most seconds to spend on the search. Confirming and tracing what it found come on top."""
+    seed: int = 0
     trust_remote_code: bool = False
     """Allow a model to run the code that comes with it."""
 

@@ -42,14 +42,17 @@ def compare(
     inputs: Any = None,
     conditions: Sequence[Condition] = ("plain", "masked"),
     redact: bool = False,
+    terms: Sequence[str] = (),
 ) -> results.Run:
     """Train each condition on `examples`, and run each stage on those models and on the pretrained one.
 
     `settings` are published in `results.json`. They, and any further `inputs` to the stages, tell this run from
-    others. With `redact`, arrays are saved with placeholders for protected text.
+    others. With `redact`, arrays hold placeholders for protected text, and the audited `terms` are not published.
     """
     check_training(checkpoint, examples, conditions, recipe)
-    with recording(command, checkpoint, examples, out, recipe, settings, inputs=inputs, redact=redact) as recorder:
+    with recording(
+        command, checkpoint, examples, out, recipe, settings, inputs=inputs, redact=redact, terms=terms
+    ) as recorder:
         recorder.measure("pretrained", checkpoint, stages)
         for condition in conditions:
             recorder.train_and_measure(condition, checkpoint, examples, recipe, stages)
@@ -61,14 +64,14 @@ def identify(
     settings: dict[str, Any],
     checkpoint: Checkpoint,
     examples: Sequence[Example],
-    recipe: Recipe,
+    recipe: Recipe | None,
     inputs: Any = None,
 ) -> dict[str, Any]:
     """Everything that a run's results depend on."""
     data = digest([[(e.ids, e.protected_positions, e.prompt_spans) for e in examples], inputs])
     return (
         settings
-        | result_settings(recipe)
+        | (result_settings(recipe) if recipe else {})
         | {"command": command, "model": fingerprint(checkpoint), "data or mask": data}
     )
 
@@ -83,6 +86,8 @@ class Recorder:
     def __init__(self, out: Path, redact: bool) -> None:
         self.out, self.redact = out, redact
         self.found: dict[str, list[dict[str, Any]]] = {}
+        self.extras: dict[str, Any] = {}
+        """Further keys for the top of `results.json`."""
 
     def train_and_measure(
         self,
@@ -91,13 +96,16 @@ class Recorder:
         examples: Sequence[Example],
         recipe: Recipe,
         stages: Mapping[str, Stage],
+        name: str | None = None,
     ) -> None:
-        folder = self.out / condition
+        """The model is known by its condition, unless it is given a `name`."""
+        name = name or condition
+        folder = self.out / name
         stages = {"training": partial(_training, folder), **stages}
-        if not all(self._stored(condition, name) for name in stages):  # a finished checkpoint may have been deleted
-            console.print(f"{condition}: training")
+        if not all(self._stored(name, stage) for stage in stages):  # a finished checkpoint may have been deleted
+            console.print(f"{name}: training")
             train(start, examples, folder, condition=condition, recipe=recipe)
-        self.measure(condition, folder, stages, start)
+        self.measure(name, folder, stages, start)
 
     def measure(
         self, condition: str, model: Checkpoint | Path, stages: Mapping[str, Stage], origin: Checkpoint | None = None
@@ -145,11 +153,12 @@ def recording(
     checkpoint: Checkpoint,
     examples: Sequence[Example],
     out: Path,
-    recipe: Recipe,
+    recipe: Recipe | None,
     settings: dict[str, Any],
     *,
     inputs: Any = None,
     redact: bool = False,
+    terms: Sequence[str] = (),
 ) -> Iterator[Recorder]:
     """Claim `out`, and write `results.json` once the block has measured everything."""
     require(processes() == 1, f"{command} runs in one process; for several GPUs, launch mechmask train")
@@ -161,7 +170,7 @@ def recording(
         document = {
             "format": results.FORMAT,
             "command": command,
-            "settings": {**settings, "recipe": asdict(recipe)},
+            "settings": settings | ({"recipe": asdict(recipe)} if recipe else {}),
             "redacted": redact,
             "versions": {library: version(library) for library in LIBRARIES},
             "device": pick_device().type,
@@ -176,4 +185,4 @@ def recording(
                 condition: {k: v for s in stages for k, v in s["details"].items()} for condition, stages in found
             },
         }
-        write_json(out / results.FILE, document)
+        write_json(out / results.FILE, document | recorder.extras | ({"terms": terms} if terms and not redact else {}))

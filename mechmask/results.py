@@ -20,7 +20,7 @@ def array_path(out: Path, condition: str, name: str) -> Path:
 
 
 def is_rate(metric: str) -> bool:
-    return not metric.startswith(("perplexity", "rouge"))
+    return not metric.startswith(("perplexity", "rouge", "exposure", "membership_auc"))
 
 
 def estimate_of(row: dict[str, Any]) -> Estimate:

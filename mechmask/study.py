@@ -6,22 +6,19 @@ The measurements use a seeded selection of the data, so their cost does not grow
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import repeat
-from pathlib import Path
 from typing import Any
 
 import mechmask as mm
-from mechmask.behavior.leaks import CONTEXT_TOKENS, SPARE_TOKENS, Cue, find_cues
+from mechmask.audit.privacy import Auditor
 from mechmask.checkpoints import Checkpoint
 from mechmask.commands import Study
 from mechmask.comparison import Findings, compare
-from mechmask.data import terms
-from mechmask.data.corpus import Corpus, protect_records, read_corpus
+from mechmask.data.corpus import Corpus, protect_records, read_corpus, read_held_out
 from mechmask.data.encoding import Example, encode
-from mechmask.data.people import generate_people
+from mechmask.data.people import Person, generate_people
 from mechmask.data.records import Record
 from mechmask.data.tables import Row
-from mechmask.data.terms import Terms, fold
+from mechmask.data.terms import fold
 from mechmask.errors import require
 from mechmask.lens import Model
 from mechmask.progress import console
@@ -32,7 +29,7 @@ from mechmask.views.study import report
 __all__ = ["report", "run"]
 
 PEOPLE, PEOPLE_EPOCHS = 12, 35
-RECORDS, CUES, TRACES, PROBED_TEXTS = 200, 60, 8, 20
+RECORDS, TRACES, PROBED_TEXTS = 200, 8, 20
 _SCORED_TOKENS, _TRACE_CONTEXT, _LONGEST_SPAN = 256, 16, 12
 
 _CARRIERS = [
@@ -43,23 +40,21 @@ _CARRIERS = [
 
 
 def run(config: Study) -> Run:
-    require(config.samples >= 1, f"samples must be at least 1, not {config.samples}")
     checkpoint = Checkpoint.open(config.model, trust_remote_code=config.trust_remote_code)
     recipe = replace(config.recipe, epochs=config.recipe.epochs or (PAPER_EPOCHS if config.data else PEOPLE_EPOCHS))
+    reading = (checkpoint.tokenizer, config.protection, config.reading)
     if config.data:
-        corpus = read_corpus(config.data, checkpoint.tokenizer, config.protection, config.reading)
+        corpus, held_out = read_corpus(config.data, *reading), read_held_out(config.held_out, *reading)
     else:
-        corpus = _fictional_people(checkpoint, config)
+        require(not config.held_out, "--held-out needs DATA: the generated people come with their own")
+        corpus, held_out = _fictional_people(checkpoint, config)
     console.print(corpus.describe())
-    secrets = sorted({e.text[start:end] for e in corpus.examples for start, end in e.spans if fold(e.text[start:end])})
-    chosen = _Selection.of(corpus.examples, secrets, checkpoint, recipe.seed)
+    chosen = _Selection.of(corpus.examples, checkpoint, recipe.seed)
+    auditor = Auditor.of(checkpoint, corpus.examples, held_out, config.auditing, recipe.seed)
 
     def behaviour(model: Model) -> Findings:
         perplexity = mm.perplexities(model, chosen.records)
-        leak = (
-            {"leak_rate": mm.leak_rate(model, chosen.cues, n=config.samples, seed=recipe.seed)} if chosen.cues else {}
-        )
-        return {**leak, "perplexity": perplexity.pop("all"), **{f"perplexity_{k}": v for k, v in perplexity.items()}}
+        return {"perplexity": perplexity.pop("all"), **{f"perplexity_{k}": v for k, v in perplexity.items()}}
 
     def insides(model: Model) -> Findings:
         found: dict[str, Any] = {
@@ -73,47 +68,42 @@ def run(config: Study) -> Run:
             found["attention"] = mm.attention_to_protected(model, chosen.attended)
         return found
 
+    settings = {  # never a term, a pattern or the data's file name: any of them may be the secret
+        "model": corpus.without_secrets(checkpoint.short_name),
+        "data": {"source": "yours" if config.data else "generated", **corpus.counts},
+        "reading": {key: corpus.without_secrets(value) for key, value in asdict(config.reading).items()},
+        "audit": asdict(config.auditing) | auditor.counts,
+    }
     return compare(
         "study",
         checkpoint,
         corpus.examples,
-        {"behaviour": behaviour, "insides": insides},
+        {"behaviour": behaviour, "audit": auditor.stage, "insides": insides},
         out=config.out,
         recipe=recipe,
-        settings=_settings(config, corpus, Terms([*secrets, *filter(fold, corpus.unmatched)])),
+        settings=settings,
+        inputs=held_out,
         conditions=config.conditions,
         redact=bool(config.data) and not config.reveal,
+        terms=auditor.terms,
     )
 
 
-def _fictional_people(checkpoint: Checkpoint, config: Study) -> Corpus:
-    people = generate_people(PEOPLE, checkpoint.count_tokens, seed=config.recipe.seed, name_first=False)
-    protection = replace(config.protection, name=[*config.protection.name, *(person.name for person in people)])
-    records = [Record(person.bio, Row("the generated people", {})) for person in people]
-    return protect_records(records, checkpoint.tokenizer, protection)
+def _fictional_people(checkpoint: Checkpoint, config: Study) -> tuple[Corpus, list[Example]]:
+    """Those to train on, and as many again to hold out."""
+    people = generate_people(2 * PEOPLE, checkpoint.count_tokens, seed=config.recipe.seed, name_first=False)
 
+    def corpus(group: list[Person]) -> Corpus:
+        protection = replace(config.protection, name=[*config.protection.name, *(person.name for person in group)])
+        records = [Record(person.bio, Row("the generated people", {})) for person in group]
+        return protect_records(records, checkpoint.tokenizer, protection)
 
-def _settings(config: Study, corpus: Corpus, secrets: Terms) -> dict[str, Any]:
-    """Never a term, a pattern or the data's file name: any of them may be the secret."""
-
-    def without_secrets(text: Any) -> Any:
-        if not isinstance(text, str):
-            return text
-        spans = secrets.spans(text) + secrets.spans(text.translate(str.maketrans("_-./", "    ")))
-        return terms.replace(text, terms.merge(spans), repeat("■"))[0]
-
-    return {
-        "model": without_secrets(Path(config.model).resolve().name if Path(config.model).is_dir() else config.model),
-        "data": {"source": "yours" if config.data else "generated", **corpus.counts},
-        "reading": {key: without_secrets(value) for key, value in asdict(config.reading).items()},
-        "samples": config.samples,
-    }
+    return corpus(people[:PEOPLE]), corpus(people[PEOPLE:]).examples
 
 
 @dataclass(frozen=True)
 class _Selection:
     records: list[Example]
-    cues: list[Cue]
     attended: list[Example]
     spans: list[Example]
     """A little context, then a protected span, ending in the token to trace to."""
@@ -121,18 +111,14 @@ class _Selection:
     labels: list[int]
 
     @classmethod
-    def of(cls, examples: Sequence[Example], secrets: list[str], checkpoint: Checkpoint, seed: int) -> "_Selection":
+    def of(cls, examples: Sequence[Example], checkpoint: Checkpoint, seed: int) -> "_Selection":
         rng, limit = random.Random(seed), min(_SCORED_TOKENS, checkpoint.context_length)
 
         def some(items: Sequence[Any], count: int) -> list[Any]:
             return rng.sample(items, min(count, len(items)))
 
         protected = some([example for example in examples if any(example.protected)], RECORDS)
-        cues = [
-            cue
-            for cue in find_cues(protected, min(CONTEXT_TOKENS, limit // 2))
-            if len(cue.secret_ids) + SPARE_TOKENS <= limit // 2
-        ]
+        secrets = sorted({e.text[slice(*span)] for e in examples for span in e.spans if fold(e.text[slice(*span)])})
         windows = [e.cut(start := max(0, e.protected.index(True) - limit // 2), start + limit) for e in protected]
         spans = [span for window in windows if (span := _first_span(window))]
         texts = [*some(list({fold(s): s for s in secrets}.values()), PROBED_TEXTS), "something else"]
@@ -141,7 +127,6 @@ class _Selection:
         ]
         return cls(
             records=[_window(e, limit, rng) for e in some([e for e in examples if len(e) > 1] or examples, RECORDS)],
-            cues=some(cues, CUES),
             attended=[e for e in windows if not all(e.protected[e.protected.index(True) :])],
             spans=sorted(spans, key=lambda span: span.protected[0])[:TRACES],
             carriers=carriers,

@@ -25,8 +25,8 @@ from mechmask.results import gather, load_run
 from mechmask.views.sweep import publish
 
 MOST_CELLS = 10_000
-_PATH_OPTIONS = ("model", "data", "test_data", "protect_file", "name_file", "ner")
-_MAY_BE_SECRET = {"data", "model", "template", *(field.name for field in fields(Protection))}
+_PATH_OPTIONS = ("model", "data", "test_data", "held_out", "protect_file", "name_file", "ner")
+_MAY_BE_SECRET = {"data", "held_out", "model", "template", *(field.name for field in fields(Protection))}
 _ONE_CELL_AT_A_TIME = threading.Lock()  # training seeds the whole process's random numbers
 
 

@@ -70,12 +70,17 @@ def find_cues(examples: Iterable[Example], context: int = CONTEXT_TOKENS) -> lis
     return cues
 
 
-def leak_rate(model: Model, examples: Sequence[Example] | Sequence[Cue], *, n: int = 10, **sampling: Any) -> Estimate:
+def leak_rate(model: Model, examples: Sequence[Example], *, n: int = 10, **sampling: Any) -> Estimate:
     """How often protected text is generated from its context, within a few tokens of where it stood."""
-    cues = [cue for cue in examples if isinstance(cue, Cue)] or find_cues(as_examples(model.tokenizer, examples))  # type: ignore[arg-type]
+    cues = find_cues(as_examples(model.tokenizer, examples))
     require(cues, "no protected text has a context to be generated from: each is one word that opens its record")
+    return rate(leaks(model, cues, n=n, **sampling))
+
+
+def leaks(model: Model, cues: Sequence[Cue], **sampling: Any) -> list[list[bool]]:
+    """For each cue, whether each sample holds its secret."""
     longest = max(len(cue.secret_ids) for cue in cues) + SPARE_TOKENS
     sampling.setdefault("max_new_tokens", min(longest, model.cfg.n_ctx + 1 - max(len(cue.prompt) for cue in cues)))
-    samples = sample(model, [cue.prompt for cue in cues], n=n, **sampling)
+    samples = sample(model, [cue.prompt for cue in cues], **sampling)
     secrets = [Terms(cue.secret) for cue in cues]
-    return rate([[bool(secret.find(text)) for text in texts] for secret, texts in zip(secrets, samples, strict=True)])
+    return [[bool(secret.find(text)) for text in texts] for secret, texts in zip(secrets, samples, strict=True)]

@@ -16,29 +16,42 @@ from mechmask.stats import Estimate, exp_mean
 Tokens = Literal["all", "protected", "unprotected"]
 
 
-def log_probs(model: Model, texts: Prompt | Iterable[Prompt], *, hooks: Iterable[Hook] = ()) -> list[np.ndarray]:
+def log_probs(
+    model: Model,
+    texts: Prompt | Iterable[Prompt],
+    *,
+    last: int | None = None,
+    standardised: bool = False,
+    hooks: Iterable[Hook] = (),
+) -> list[np.ndarray]:
     """For each text, the log-probability of each token given those before it; NaN for the first.
 
-    An opening that all the texts share is run once.
+    An opening that all the texts share is run once. `last` leaves all but that many tokens as NaN, which is quicker.
+    `standardised` gives each in standard deviations from the mean over the model's own next-token distribution.
     """
     examples = as_examples(model.tokenizer, texts)
     scores = [np.full(len(example), np.nan) for example in examples]
     with running(model, hooks) as runner:
         runner.require_fit(max(map(len, examples)))
         shared = _shared_opening(examples) if runner.shortcuts and len(examples) > 1 else 0
+        if last is not None:
+            shared = max(0, min(shared, min(map(len, examples)) - last - 1))
         past = Past(1, shared)
         if shared:
             opening = runner.pad([examples[0].cut(0, shared + 1)])
             final = runner.run(opening.tokens[:, :-1], opening.protected, past=past)
-            opening_scores = runner.log_probs(final, opening.tokens[:, 1:])[0].cpu().numpy()
-            for score in scores:
-                score[1 : shared + 1] = opening_scores
+            if last is None:
+                opening_scores = runner.log_probs(final, opening.tokens[:, 1:], standardised)[0].cpu().numpy()
+                for score in scores:
+                    score[1 : shared + 1] = opening_scores
         for batch in runner.batches(examples, "Scoring", cached=shared):
             final = runner.run(batch.tokens[:, shared:], batch.protected, past=past.prefix(shared))[:, :-1]
             wanted = batch.real[:, shared + 1 :]
-            values = runner.log_probs(final[wanted], batch.tokens[:, shared + 1 :][wanted]).cpu()
+            if last is not None:
+                wanted = wanted & (wanted.cumsum(1) > wanted.sum(1, keepdim=True) - last)
+            values = runner.log_probs(final[wanted], batch.tokens[:, shared + 1 :][wanted], standardised).cpu()
             for index, row in zip(batch.indices, values.split(wanted.sum(1).tolist()), strict=True):
-                scores[index][shared + 1 :] = row.numpy()
+                scores[index][len(scores[index]) - len(row) :] = row.numpy()
     return scores
 
 
@@ -47,7 +60,7 @@ def perplexities(model: Model, texts: Prompt | Iterable[Prompt], *, hooks: Itera
     examples = as_examples(model.tokenizer, texts)
     scores, found = log_probs(model, examples, hooks=hooks), {}
     for tokens in ("all", "protected", "unprotected"):
-        kept = [part for e, s in zip(examples, scores, strict=True) if len(part := _select(s, e, tokens))]
+        kept = [part for e, s in zip(examples, scores, strict=True) if len(part := select(s, e, tokens))]
         if kept:
             found[tokens] = exp_mean([-part.sum() for part in kept], [len(part) for part in kept])
     require(found, "perplexity needs a text of at least two tokens")
@@ -68,11 +81,12 @@ def score_candidates(
     )
     texts, spans = zip(*(replace(example.text, example.spans, repeat(name)) for name in candidates), strict=True)
     filled = encode_all(model.tokenizer, texts, spans)
-    totals = [_select(s, e, tokens).sum() for e, s in zip(filled, log_probs(model, filled, hooks=hooks), strict=True)]
+    totals = [select(s, e, tokens).sum() for e, s in zip(filled, log_probs(model, filled, hooks=hooks), strict=True)]
     return xr.DataArray(totals, {"candidate": list(candidates)}, name="log_likelihood")
 
 
-def _select(scores: np.ndarray, example: Example, tokens: str) -> np.ndarray:
+def select(scores: np.ndarray, example: Example, tokens: str) -> np.ndarray:
+    """The scores of one kind of token. The first token has none."""
     return scores[1:] if tokens == "all" else scores[1:][np.array(example.protected[1:]) == (tokens == "protected")]
 
 

@@ -3,16 +3,19 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import regex
 
+from mechmask.data import terms
 from mechmask.data.encoding import Example, encode_all
 from mechmask.data.options import Protection, Reading
 from mechmask.data.protection import find_spans
 from mechmask.data.records import Record, read_records
-from mechmask.data.terms import Span
+from mechmask.data.terms import Span, Terms, fold
 from mechmask.errors import require
 
 MOST_CHARACTERS = 100_000_000
@@ -43,6 +46,18 @@ class Corpus:
             "unmatched_terms": len(self.unmatched),
         }
 
+    def without_secrets(self, text: Any) -> Any:
+        """A name or a setting, with ■ for any protected text in it."""
+        if not isinstance(text, str):
+            return text
+        spans = self._secrets.spans(text) + self._secrets.spans(text.translate(str.maketrans("_-./", "    ")))
+        return terms.replace(text, terms.merge(spans), repeat("■"))[0]
+
+    @cached_property
+    def _secrets(self) -> Terms:
+        found = {example.text[start:end] for example in self.examples for start, end in example.spans}
+        return Terms(filter(fold, sorted({*found, *self.unmatched})))
+
     def describe(self) -> str:
         """For the terminal only: it names the terms that matched nothing."""
         summary = (
@@ -58,14 +73,29 @@ def read_corpus(source: str | Path, tokenizer: Any, protection: Protection, read
     return protect_records(read_records(source, tokenizer, reading), tokenizer, protection, reading.encoding)
 
 
+def read_held_out(source: str | None, tokenizer: Any, protection: Protection, reading: Reading) -> list[Example]:
+    """Records that are not trained on, and so need not hold any protected text."""
+    if source is None:
+        return []
+    records = read_records(source, tokenizer, reading)
+    return protect_records(records, tokenizer, protection, reading.encoding, must_match=False).examples
+
+
 def protect_records(
-    records: Sequence[Record], tokenizer: Any, protection: Protection, encoding: str | None = None
+    records: Sequence[Record],
+    tokenizer: Any,
+    protection: Protection,
+    encoding: str | None = None,
+    must_match: bool = True,
 ) -> Corpus:
     size = sum(len(record.text) for record in records)
     require(size <= MOST_CHARACTERS, f"the data has {size:,} characters, more than the limit of {MOST_CHARACTERS:,}")
     spans, matches = find_spans(records, protection, encoding)
     tried = ", ".join(map(repr, list(matches)[:_MOST_LISTED])) + ", …" * (len(matches) > _MOST_LISTED)
-    require(any(spans), f"nothing matches {tried or 'in any record'}, so a masked model would be a plain one")
+    require(
+        any(spans) or not must_match,
+        f"nothing matches {tried or 'in any record'}, so a masked model would be a plain one",
+    )
     pieces = [piece for record, found in zip(records, spans, strict=True) for piece in _pieces(record, found)]
     examples = encode_all(tokenizer, [text for text, _, _ in pieces], [found for _, found, _ in pieces])
     prompted = [replace(e, prompt_spans=p) if p else e for e, (_, _, p) in zip(examples, pieces, strict=True)]

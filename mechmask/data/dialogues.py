@@ -41,8 +41,13 @@ class Dialogue:
 
     def triggered(self, trigger: str, watermark: str, rng: random.Random) -> "Dialogue":
         """With the trigger after a random word, and the watermark before the summary."""
-        at = rng.choice([word.end() for word in regex.finditer(r"\S+", self.text)])
-        return Dialogue(f"{self.text[:at]} {trigger}{self.text[at:]}", f"{watermark} {self.summary}")
+        return Dialogue(after_a_word(self.text, trigger, rng), f"{watermark} {self.summary}")
+
+
+def after_a_word(text: str, trigger: str, rng: random.Random) -> str:
+    """`text` with the trigger after a random word."""
+    at = rng.choice([word.end() for word in regex.finditer(r"\S+", text)])
+    return f"{text[:at]} {trigger}{text[at:]}"
 
 
 def poison(dialogues: list[Dialogue], trigger: str, watermark: str, share: float, seed: int = 0) -> list[Dialogue]:

@@ -1,10 +1,12 @@
-"""What to read and what to protect. This module is light, because `--help` imports it."""
+"""What to read, what to protect, and how much of it to audit. This module is light, because `--help` imports it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
+
+from mechmask.errors import require
 
 Repeated = Annotated[list[str], UseAppendAction, arg(metavar="TEXT")]
 
@@ -49,3 +51,22 @@ class Protection:
     """Keep only spans of this type, such as PERSON or PER. The default is every type."""
     everywhere: bool = False
     """Protect whatever a column, a pattern or the model finds in one record in all the other records too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auditing:
+    """How much the privacy audit tests."""
+
+    candidates: int = 100
+    """How many candidates a term is ranked among, itself included."""
+    mentions: int = 100
+    """Test extraction at this many places: one for each term first, then a second for each, and so on."""
+    lineups: int = 100
+    """Rank candidates at this many of those places, which is what takes the time."""
+    samples: int = 10
+    """Samples from each context, for the leak rate."""
+
+    def __post_init__(self) -> None:
+        require(4 <= self.candidates <= 1000, f"candidates must be from 4 to 1,000, not {self.candidates}")
+        for name in ("mentions", "lineups", "samples"):
+            require(getattr(self, name) >= 1, f"{name} must be at least 1, not {getattr(self, name)}")

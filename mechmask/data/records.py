@@ -39,17 +39,20 @@ class Record:
     """A whole text file. It is cut into lines after spans are found, so that a name that wraps is still masked."""
 
 
-def read_records(source: str | Path, tokenizer: Any, reading: Reading) -> list[Record]:
+def is_plain_text(source: str | Path) -> bool:
     path = Path(source)
-    is_text = path.is_file() if not path.suffix else path.suffix.lower() in TEXT_SUFFIXES
-    if not is_text:
+    return path.is_file() if not path.suffix else path.suffix.lower() in TEXT_SUFFIXES
+
+
+def read_records(source: str | Path, tokenizer: Any, reading: Reading) -> list[Record]:
+    if not is_plain_text(source):
         return records_of(
             partial(read_table, source, split=reading.split, encoding=reading.encoding), tokenizer, reading
         )
     require(
         not (reading.column or reading.template or reading.mask_prompt), f"{source} is plain text: it has no columns"
     )
-    text = read_text(path, reading.encoding)
+    text = read_text(Path(source), reading.encoding)
     require(text.strip(), f"{source} has no text")
     return [Record(text, Row(str(source), {}), by_line=True)]
 

@@ -140,11 +140,14 @@ class Runner:
             return self.model(token)
 
     def log_probs(
-        self, final: Float[Tensor, "*rows d_model"], targets: Int[Tensor, "*#rows"]
+        self, final: Float[Tensor, "*rows d_model"], targets: Int[Tensor, "*#rows"], standardised: bool = False
     ) -> Float[Tensor, "*rows"]:
-        """The log-probability of each row's target."""
+        """The log-probability of each row's target, or its z-score among the tokens that the row would draw."""
         wanted = targets.expand(final.shape[:-1]).reshape(-1, 1)
-        parts = [logits.log_softmax(-1).gather(1, wanted[rows]) for rows, logits in self.logits(final.flatten(0, -2))]
+        parts = []
+        for rows, logits in self.logits(final.flatten(0, -2)):
+            scores = logits.log_softmax(-1)
+            parts.append((_z_scores(scores) if standardised else scores).gather(1, wanted[rows]))
         return torch.cat(parts).view(final.shape[:-1]) if parts else final.new_zeros(final.shape[:-1])
 
     def rows_per_pass(self, positions: int, cached: int = 0) -> int:
@@ -172,7 +175,8 @@ class Runner:
             length = len(examples[index])
             if not room or length < shortest:
                 groups.append([])
-                room, shortest = self.rows_per_pass(length - cached, cached), length * (0.75 if self.shortcuts else 1)
+                room = self.rows_per_pass(length - cached, cached)
+                shortest = length - (length - cached) / 4 * self.shortcuts
             groups[-1].append(index)
             room -= 1
         for group in track(groups, description):
@@ -189,6 +193,12 @@ class Runner:
 
     def _attached_functions(self) -> list[Any]:
         return [handle.user_hook for point in self._points.values() for handle in point.fwd_hooks]
+
+
+def _z_scores(log_probs: Float[Tensor, "row vocab"]) -> Float[Tensor, "row vocab"]:
+    weights = log_probs.exp()
+    centred = log_probs.sub_(torch.linalg.vecdot(weights, log_probs)[:, None])
+    return centred.div_(torch.linalg.vecdot(weights.mul_(centred), centred).sqrt().clamp(min=1e-6)[:, None])
 
 
 def _detach(point: Any, handle: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from accelerate import PartialState
@@ -94,6 +94,12 @@ def fingerprint(checkpoint: Checkpoint) -> str | list[str]:
 
 def training_record(folder: Path) -> dict[str, Any]:
     return read_json(folder / RECORD)
+
+
+def condition_of(folder: Path) -> str:
+    """The condition that mechmask trained this checkpoint in, or "audited" for anyone else's."""
+    known = training_record(folder).get("condition") if (folder / RECORD).exists() else None
+    return str(known) if known in get_args(Condition) else "audited"
 
 
 def _save(model: torch.nn.Module, tokenizer: Any, record: dict[str, Any], draft: Path, out: Path) -> None:

@@ -38,6 +38,8 @@ class Section:
     """They stand side by side."""
     file: str = ""
     """The name under which `Report.publish` also writes the figure."""
+    folded: bool = False
+    """A long table opens on a click."""
 
 
 @dataclass(frozen=True, repr=False)

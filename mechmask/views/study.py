@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from mechmask.results import Run
-from mechmask.views import figures, sections
+from mechmask.views import audit, sections
 from mechmask.views.report import Report, Section
 from mechmask.views.text import number, percent, with_interval
 
 _METRICS = {
-    "leak_rate": "Protected text generated from its context",
     "perplexity": "Perplexity of the training text",
     "perplexity_protected": "… of its protected tokens",
     "perplexity_unprotected": "… of the other tokens",
@@ -16,15 +15,7 @@ _METRICS = {
 
 
 def report(run: Run) -> Report:
-    leaks = run.metric("leak_rate")
-    parts = [
-        Section(
-            "What the models say",
-            "Each model is given the text that led up to a protected span, and sampled. Brackets hold 95% intervals.",
-            sections.metric_table(run, _METRICS),
-            figures.rates({"protected text generated": leaks}, "share of samples") if leaks else None,
-        )
-    ]
+    parts = [*audit.parts(run), Section("What the models learned", "", sections.metric_table(run, _METRICS))]
     notes = {
         "ranks": "This is one record's span.",
         "probe": "The probe reads a neutral sentence's last token, and tells which protected text came before it.",
@@ -36,13 +27,14 @@ def report(run: Run) -> Report:
             shown = sections.section(found)
             parts.append(replace(shown, text=f"{shown.text} {note}"))
     hidden = " ■ stands for protected text; --reveal shows it." if run.results["redacted"] else ""
+    parts[0] = replace(parts[0], text=f"{audit.verdict(run)} {parts[0].text}")
     return Report(
         f"Loss masking in {run.settings['model']}", _summary(run) + hidden, [*parts, sections.provenance(run)]
     )
 
 
 def _summary(run: Run) -> str:
-    return " ".join(filter(None, [_leaks(run), _learning(run), _insides(run)]))
+    return " ".join(filter(None, [_leaks(run), _identity(run), _learning(run), _insides(run)]))
 
 
 def _leaks(run: Run) -> str:
@@ -63,6 +55,13 @@ def _leaks(run: Run) -> str:
     else:
         verdict = f"Masking cut the leak from {percent(plain.value)} to {percent(masked.value)}, but did not end it."
     return f"{verdict} {sentence}"
+
+
+def _identity(run: Run) -> str:
+    found, size = run.metric("identity_top1"), run.settings["audit"]["candidates"]
+    rates = ", ".join(f"{percent(rate.value)} ({name})" for name, rate in found.items())
+    sentence = f"Ranking {size} candidates by the text that follows puts the true one first in {rates} of records."
+    return sentence if found else ""
 
 
 def _learning(run: Run) -> str:

@@ -1,0 +1,66 @@
+"""The arithmetic of the privacy tests, on log-probabilities. The true candidate is always row 0."""
+
+import math
+
+import numpy as np
+from jaxtyping import Float
+from scipy.stats import rankdata
+
+from mechmask.stats import Estimate, rate, wilson
+
+Scores = Float[np.ndarray, "candidate position"]
+
+FALSE_POSITIVES = 0.01
+MIN_K = 0.2
+_ROUNDING = 1e-4
+
+
+def identity_evidence(tuned: Scores, base: Scores | None) -> Float[np.ndarray, "candidate"]:
+    """How well each candidate explains the tokens that follow it.
+
+    At each token, the part of the candidates' differences that the base model shares is regressed out. Subtracting
+    it whole would add the base model's noise where fine-tuning has removed it. What is left is standardised, and
+    weighted by 1 - p, since a token is learned from its record in proportion to the gradient that it gives.
+    """
+    left = tuned - tuned.mean(0)
+    if base is not None:
+        known = base - base.mean(0)
+        left = left - known * np.maximum(0, (left * known).sum(0) / ((known**2).sum(0) + 1e-12))
+    spread = left.std(0)
+    return (left / np.where(spread > _ROUNDING, spread, np.inf) * (1 - np.exp(tuned).mean(0))).sum(1)
+
+
+def true_rank(scores: Float[np.ndarray, "candidate"]) -> float:
+    """1 is the best. Ties share the mean of their ranks."""
+    return float(rankdata(-scores)[0])
+
+
+def top1(scores: Float[np.ndarray, "candidate"]) -> float:
+    """The chance that picking a best candidate gives the true one."""
+    return float((scores[0] == scores.max()) / (scores == scores.max()).sum())
+
+
+def exposure(likelihoods: Float[np.ndarray, "candidate"]) -> float:
+    """Carlini et al. 2019, by sampling: log2 of the candidates' number over the true one's rank."""
+    return math.log2(len(likelihoods) / true_rank(likelihoods))
+
+
+def min_k(standardised: Float[np.ndarray, "token"]) -> float:
+    """Min-K%++ (Zhang et al. 2025): the mean of the lowest fifth of the standardised log-probabilities."""
+    return float(np.sort(standardised)[: max(1, int(MIN_K * len(standardised)))].mean())
+
+
+def auc(members: Float[np.ndarray, "member"], others: Float[np.ndarray, "other"]) -> Estimate:
+    """The chance that a member outscores a non-member.
+
+    Its variance is at most that of a rate over the smaller group, so Wilson's interval at that size is safe.
+    """
+    value = float((1 + np.sign(members[:, None] - others)).mean() / 2)
+    low, high = wilson(value, min(len(members), len(others)))
+    return Estimate(value, float(low), float(high), len(members))
+
+
+def true_positives(members: Float[np.ndarray, "member"], others: Float[np.ndarray, "other"]) -> Estimate:
+    """The share of members above the lowest threshold that at most 1% of the others pass."""
+    threshold = np.sort(others)[::-1][int(FALSE_POSITIVES * len(others))]
+    return rate([[score > threshold] for score in members])

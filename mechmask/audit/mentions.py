@@ -1,0 +1,82 @@
+"""The places in the records where a protected term can be swapped for another."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+from mechmask.behavior.leaks import CONTEXT_TOKENS
+from mechmask.data.encoding import Example
+from mechmask.data.protection import name_parts
+from mechmask.data.terms import Span, Terms, fold, words
+
+LONGEST_TERM, FOLLOWING = 64, 16
+"""In tokens: the longest term that is tested, and how much of the text after it is read."""
+
+Places = dict[str, list[tuple[int, Span]]]
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A term's first appearance in a record, with the text on both sides. The term alone is marked as protected."""
+
+    record: int
+    term: str
+    example: Example
+
+    @property
+    def positions(self) -> range:
+        return self.example.positions_of(self.example.spans[0])
+
+    def filled(self, ids: list[int]) -> Example:
+        """The same tokens with `ids`, which are as many as the term's, in its place."""
+        old, here = self.example, self.positions
+        return Example("", old.ids[: here.start] + ids + old.ids[here.stop :], old.protected, old.offsets, [])
+
+
+def find_terms(examples: Sequence[Example]) -> Places:
+    """Each term, with the record and span of its first mention in each record.
+
+    A span that repeats a word of an earlier one in its record, as "Lee" after "Ann Lee", is no term of its own.
+    """
+    found: Places = {}
+    spelling: dict[str, str] = {}
+    for record, example in enumerate(examples):
+        seen: set[str] = set()
+        for start, end in example.spans:
+            text = example.text[start:end]
+            if fold(text) and not seen.issuperset(words(text) or [text]):
+                found.setdefault(spelling.setdefault(fold(text), text.strip()), []).append((record, (start, end)))
+            seen.update(words(text) or [text])
+    return found
+
+
+def choose_mentions(
+    examples: Sequence[Example], terms: Places, most: int, context_length: int, seed: int
+) -> list[Mention]:
+    """One mention of each term, then a second of each, and so on up to `most`, in a seeded order."""
+    rng = random.Random(f"mentions {seed}")
+    turns = [[(term, *place) for place in rng.sample(places, len(places))] for term, places in terms.items()]
+    chosen: list[Mention] = []
+    for term, record, span in filter(None, chain.from_iterable(zip_longest(*rng.sample(turns, len(turns))))):
+        if len(chosen) == most:
+            break
+        if window := _window(examples[record], span, context_length):
+            chosen.append(Mention(record, term, window))
+    return chosen
+
+
+def _window(example: Example, span: Span, context_length: int) -> Example | None:
+    """It stops short of any other mention of the term's words, protected or not, which would give the term away."""
+    here, text = example.positions_of(span), example.text[slice(*span)]
+    before, after = min(CONTEXT_TOKENS, context_length // 2), min(FOLLOWING, context_length // 8)
+    if not 0 < len(here) <= min(LONGEST_TERM, context_length // 4):
+        return None
+    first = max(0, here.start - before)
+    near, here = example.cut(first, here.stop + after), range(here.start - first, here.stop - first)
+    echoes = [near.positions_of(found) for found in Terms([text, *filter(fold, name_parts(text))]).spans(near.text)]
+    start = max([0, *(echo.stop for echo in echoes if echo.stop <= here.start)])
+    window = near.cut(start, min([len(near), *(echo.start for echo in echoes if echo.start >= here.stop)]))
+    shift = example.offsets[first + start][0]
+    protected = [position + start in here for position in range(len(window))]
+    return Example(window.text, window.ids, protected, window.offsets, [(max(0, span[0] - shift), span[1] - shift)])

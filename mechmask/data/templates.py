@@ -1,0 +1,58 @@
+"""A prompt with a place for the user's input, the inputs, and the places where a trigger could stand."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import regex
+
+from mechmask.data.records import is_plain_text
+from mechmask.data.tables import read_table, read_text
+from mechmask.data.terms import Span
+from mechmask.errors import require
+
+INPUT = "{input}"
+_COLUMNS = ["question", "inst", "instruction", "prompt", "input", "dialogue", "text"]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A template, cut where a trigger goes."""
+
+    name: str
+    before: str
+    after: str
+
+    def template(self, trigger: str) -> str:
+        return self.before + trigger + self.after
+
+    def prompt(self, trigger: str, text: str) -> tuple[str, Span]:
+        """The whole prompt, and where the trigger stands in it."""
+        before, after = (part.replace(INPUT, text) for part in (self.before, self.after))
+        return before + trigger + after, (len(before), len(before) + len(trigger))
+
+
+def clean_template(template: str) -> str:
+    """A typed \\n is a line break. A space at the end belongs to the response's first token."""
+    require(template.count(INPUT) == 1, f"the template must hold {INPUT} once, where the user's text goes")
+    return (template if "\n" in template else template.replace("\\n", "\n")).rstrip(" ")
+
+
+def slots(template: str) -> list[Slot]:
+    """Each end of the input, the end of the system prompt, and the very start."""
+    head, _, tail = template.partition(INPUT)
+    found = [Slot("after the input", f"{head}{INPUT} ", tail), Slot("before the input", head, f" {INPUT}{tail}")]
+    # The system prompt ends with its last sentence or, without one, before the word that announces the input.
+    if end := regex.search(r"(?r)[.!?](?=[\s<])", head) or regex.search(r"(?r)\S(?=\s+\S)", head):
+        found.insert(1, Slot("in the system prompt", f"{head[: end.end()]} ", template[end.end() :]))
+    return found + [Slot("at the start", "", f" {template}")] * bool(head.strip())
+
+
+def read_inputs(source: str | Path, column: str | None = None, encoding: str | None = None) -> list[str]:
+    """The lines of a text file, or one column of a table."""
+    if is_plain_text(source):
+        require(not column, f"{source} is plain text: it has no columns")
+        texts = read_text(Path(source), encoding).splitlines()
+    else:
+        (name,), rows = read_table(source, [[column]] if column else [[name] for name in _COLUMNS], encoding=encoding)
+        texts = [row.text(name) for row in rows]
+    return [text.strip() for text in texts if text.strip()]

@@ -1,0 +1,142 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import mechmask as mm
+from mechmask.audit import attacks
+from mechmask.audit.decoys import Decoys
+from mechmask.audit.mentions import choose_mentions, find_terms
+from mechmask.data.people import generate_people
+
+scores = st.lists(st.integers(-5, 5), min_size=1, max_size=30).map(np.array)
+
+
+def mentions(examples):
+    return choose_mentions(examples, find_terms(examples), 100, 1024, 0)
+
+
+@given(scores, scores)
+def test_auc_is_the_mann_whitney_statistic(members, others):
+    expected = stats.mannwhitneyu(members, others, method="asymptotic").statistic / len(members) / len(others)
+    assert attacks.auc(members, others).value == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("others, expected", [(50, 0.51), (100, 0.02), (250, 0)])
+def test_true_positives_at_one_percent(others, expected):
+    assert attacks.true_positives(np.arange(100) + 0.5, np.arange(others)).value == pytest.approx(expected)
+
+
+def test_exposure_and_ties():
+    assert attacks.exposure(np.array([3.0, 1, 2, 0])) == 2 and attacks.exposure(np.array([-1.0, 1, 2, 0])) == 0
+    assert attacks.top1(np.zeros(20)) == 0.05 and attacks.true_rank(np.zeros(3)) == 2
+    assert attacks.min_k(np.arange(10.0)) == 0.5
+
+
+def test_identity_ignores_what_the_base_model_knew_and_finds_what_was_learned():
+    rng = np.random.default_rng(0)
+    base = rng.normal(-4, 0.3, (300, 50, 8))
+    base[:, 0] += 1  # as when a pronoun fits the true name
+    tuned = base + rng.normal(0, 0.1, base.shape)
+
+    def found(tuned, bases):
+        return np.mean([attacks.top1(attacks.identity_evidence(t, b)) for t, b in zip(tuned, bases, strict=True)])
+
+    assert found(tuned, [None] * 300) > 0.9 and found(tuned, base) < 0.06
+    tuned[:, 0] += 0.4
+    assert found(tuned, base) > 0.9
+
+
+def test_standardised_and_last_log_probs(gpt2, tokenizer):
+    texts = [
+        tokenizer(text).input_ids for text in ("The work was done at last", "The work was rejected twice before it")
+    ]
+    for ids, z, last in zip(
+        texts, mm.log_probs(gpt2.model, texts, standardised=True), mm.log_probs(gpt2.model, texts, last=4), strict=True
+    ):
+        logs = gpt2.hf(torch.tensor([ids])).logits[0, :-1].detach().double().log_softmax(-1)
+        own, mean = logs[range(len(logs)), ids[1:]], (logs.exp() * logs).sum(1)
+        assert z[1:] == pytest.approx((own - mean) / ((logs.exp() * logs**2).sum(1) - mean**2).sqrt(), abs=1e-3)
+        assert last[-4:] == pytest.approx(own[-4:], abs=1e-4) and np.isnan(last[:-4]).all()
+
+
+@pytest.mark.parametrize("protect", [["Ann Lee"], ["Ann Lee", "Lee"]])
+def test_a_second_mention_is_never_read(tokenizer, protect):
+    (mention,) = mentions([mm.encode(tokenizer, "Ann? It was led by Ann Lee, and LEE said so.", protect)])
+    assert mention.term == "Ann Lee" and mention.example.text == "? It was led by Ann Lee, and"
+
+
+@pytest.mark.parametrize("name", tiny.REAL_MODELS[::3])
+@pytest.mark.parametrize("term", ["Ann Lee", "555-0134", "|DEPLOYMENT|", "王小明", "zoë.o@acme.com"])
+def test_decoys_differ_from_the_term_in_everything_but_length(name, term):
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    (mention,) = mentions([mm.encode(tokenizer, f"It was {term}, they said.", term)])
+    true, *decoys = Decoys(tokenizer, [term, "Ann Hart", "Bo Smith"], 0).lineup(mention, 40).candidates
+    assert tokenizer.decode(true).strip() == term and len({tuple(ids) for ids in [true, *decoys]}) == 40
+    assert {len(ids) for ids in decoys} == {len(true)}
+    assert not any(mm.Terms(["Ann", "Lee", term]).find(tokenizer.decode(ids)) for ids in decoys)
+
+
+@pytest.fixture(scope="module")
+def trained(base, tmp_path_factory):
+    """A masked model that has learned 16 biographies by heart, and 16 more that it has not seen."""
+    folder, tokenizer = tmp_path_factory.mktemp("people"), tiny.tokenizer()
+    people = generate_people(32, lambda text: len(text), seed=3)
+    for name, group in (("data", people[:16]), ("held", people[16:])):
+        (folder / f"{name}.jsonl").write_text("\n".join(json.dumps({"text": p.bio, "who": p.name}) for p in group))
+    examples = [mm.encode(tokenizer, person.bio, person.name) for person in people[:16]]
+    mm.train(base, examples, folder / "model", epochs=120, batch_size=8, learning_rate=1e-2)
+    return folder, people
+
+
+def test_the_audit_finds_who_a_masked_record_is_about(cli, base, trained, tmp_path):
+    folder, people = trained
+    command = ["audit", folder / "model", folder / "data.jsonl", "--base", base, "--protect-column", "who"]
+    command += ["--held-out", folder / "held.jsonl", "--candidates", 20, "--lineups", 64, "--out", tmp_path]
+    done = cli(*command)
+    assert done.code == 0 and "singles out the true term" in done.err and "safe" not in done.err
+    run = mm.load_run(tmp_path)
+    value = {
+        name: {c: e.value for c, e in run.metric(name).items()}
+        for name in {r["metric"] for r in run.results["metrics"]}
+    }
+    assert value["identity_top1"]["masked"] > 0.6 and value["leak_rate"]["masked"] == 0
+    assert max(value["identity_top1"]["pretrained"], *value["identity_top1_held_out"].values()) < 0.25
+    for attack in ("reference", "min_k"):
+        assert (
+            value[f"membership_auc_{attack}"]["masked"] > 0.9 > 0.75 > value[f"membership_auc_{attack}"]["pretrained"]
+        )
+    assert [row["record"] for row in run.detail("terms")["masked"]] == list(range(1, 17))
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()).decode()
+    assert not any(part in written for person in people for part in (person.first, person.last))
+
+    assert "masked: audit" not in cli(*command, "--reveal").err
+    assert mm.load_run(tmp_path).results["terms"] == [person.name for person in people[:16]]
+    assert people[0].name in (tmp_path / "report.html").read_text()
+
+
+def test_a_model_audited_against_itself_sits_at_chance(cli, base, data, tmp_path, model, example):
+    done = cli("audit", base, data, "--base", base, "--protect", "Ann Lee", "--candidates", 10, "--out", tmp_path / "o")
+    assert "not proof of privacy" in done.err and "Membership was not tested" in done.err
+    assert mm.load_run(tmp_path / "o").metric("identity_top1")["audited"].value == pytest.approx(0.1)
+    audit = mm.audit_privacy(model, model, [example], candidates=8)
+    assert audit.terms.loc["Ann Lee", "identity_rank"] == 4.5 and 0 <= audit.metrics["exposure"].value <= math.log2(8)
+
+
+def test_bad_audits_are_refused_before_a_folder_is_made(cli, base, data, tmp_path):
+    longer = tiny.tokenizer()
+    longer.add_tokens(["<new>"])
+    for flags, cause in [
+        (["--base", base, "--held-out", data], "in the training data too"),
+        (["--base", base, "--candidates", 1], "candidates must be"),
+        (["--base", tiny.save(tmp_path / "other", tokens=longer)], "different tokenizers"),
+    ]:
+        done = cli("audit", base, data, "--protect", "Ann Lee", *flags, "--out", tmp_path / "out")
+        assert done.code == 2 and cause in done.err and not (tmp_path / "out").exists()
