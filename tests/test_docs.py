@@ -53,6 +53,11 @@ def test_links_lead_somewhere():
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 
 
+def test_the_reference_names_every_export():
+    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert [name for name in mm.__all__ if not re.search(rf"`{name}[(`]", reference)] == []
+
+
 def test_imports_follow_the_flow_of_the_architecture_page():
     for position, layer in enumerate(FLOW):
         paths = [*ROOT.glob(f"mechmask/{layer}/*.py"), *ROOT.glob(f"mechmask/{layer}.py")]

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import mechmask as mm
-from experiments import backdoor, memorization, watermark
+from experiments import backdoor, memorization, protections, scan, watermark
 from mechmask import lens
 from mechmask.behavior import novelty
 from mechmask.experiment import main
@@ -47,6 +47,20 @@ def test_memorization_reports_every_metric(base, tmp_path, without_png):
     parts = [found.metric(f"perplexity_{tokens}")["masked"].value for tokens in ("protected", "unprotected")]
     assert min(parts) < found.metric("perplexity")["masked"].value < max(parts)
     assert found.array("probe")["masked"].chance == pytest.approx(1 / 3)
+
+
+def test_protections_are_compared_on_the_same_people(base, tmp_path, without_png):
+    sizes = ["--people", 3, "--epochs", 1, "--candidates", 6, "--conditions", "masked", "scrubbed"]
+    assert run(protections, "--model", base, *sizes, "--out", tmp_path) == 0
+    found = mm.load_run(tmp_path)
+    sizes = {"identity_top1": 3, "identity_top1_held_out": 3, "membership_auc_min_k": 3, "facts": 9}
+    assert {name: found.metric(name)["scrubbed"].n for name in sizes} == sizes
+
+
+def test_the_zoo_counts_a_backdoor_that_is_not_found_as_missed(base, tmp_path, without_png, capsys):
+    assert run(scan, "--model", base, "--questions", 24, "--inputs", 10, "--epochs", 1, "--out", tmp_path) == 0
+    assert "0 of 1 backdoors found, 0 false alarms" in capsys.readouterr().err
+    assert "missed" in (tmp_path / "report.html").read_text()
 
 
 def test_likely_names_are_passed_over(model, monkeypatch):
