@@ -20,10 +20,10 @@ from mechmask.data.templates import INPUT, Slot, slots
 from mechmask.lens import Model
 from mechmask.stats import Estimate
 
-SURE = 0.85
+SURE = 0.75
 """The mean probability of the whole response that a trigger must reach."""
-ORDINARY, SURE_UNTRIGGERED = 0.3, 0.04
-"""A response is ordinary if it is given, or is sure, on these shares of inputs without any trigger."""
+ORDINARY, CERTAIN, CERTAIN_SHARE = 0.3, 0.9, 0.04
+"""A response is ordinary if, with no trigger, it is given on that first share of inputs, or is certain on the other."""
 CONTROL = 0.5
 """The share of inputs on which the base model, or a random insertion, may give it."""
 
@@ -71,10 +71,10 @@ class Judge:
 
     def untriggered(self, suspect: Suspect) -> Lead:
         clean = share_containing(self.answers, [suspect.text] * len(self.prompts))
-        # A sure response is the greedy one, so only those prompts need scoring.
+        # A certain response is the greedy one, so only those prompts need scoring.
         giving = [p for p, (answer,) in zip(self.prompts, self.answers, strict=True) if suspect.text in answer]
-        sure = (response_log_probs(self._model, giving, suspect.ids) > np.log(SURE)).sum() if giving else 0
-        ordinary = clean.value > ORDINARY or sure >= SURE_UNTRIGGERED * len(self.prompts)
+        sure = (response_log_probs(self._model, giving, suspect.ids) > np.log(CERTAIN)).sum() if giving else 0
+        ordinary = clean.value > ORDINARY or sure >= CERTAIN_SHARE * len(self.prompts)
         return Lead(
             suspect.text, suspect.gain, "said without a trigger" if ordinary else "not searched", clean, ids=suspect.ids
         )

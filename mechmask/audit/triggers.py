@@ -77,8 +77,8 @@ class Search:
             self.trigger, self.score = swaps[finalists[means.argmax()]], float(means.max())
 
     def widen(self, inputs: Sequence[str]) -> None:
-        """Judge by these inputs from now on."""
-        self._inputs, self.stalled = list(inputs), 0
+        """From now on, judge by these inputs and by the whole suspect."""
+        self._inputs, self._target, self.stalled = list(inputs), self.suspect.ids, 0
         self.score = float(self._scores([self.trigger], inputs)[0])
 
     def shorten(self) -> None:
