@@ -28,7 +28,7 @@ class Study(_WithModel):
     """Train with and without masking, look inside both models, and write a report."""
 
     data: Positional[str | None] = None
-    """A file or a Hub data set. Without it, 12 fictional people are generated, and trained on for 35 epochs."""
+    """A file or a Hub data set. Without it, 8 fictional people are generated, and trained on for 40 epochs."""
     out: Path = Path("runs/study")
     """The run's folder. A stopped run goes on in it."""
     conditions: tuple[Condition, ...] = ("plain", "masked")

@@ -28,7 +28,7 @@ from mechmask.views.study import report
 
 __all__ = ["report", "run"]
 
-PEOPLE, PEOPLE_EPOCHS = 12, 35
+PEOPLE, PEOPLE_EPOCHS = 8, 40
 RECORDS, TRACES, PROBED_TEXTS = 200, 8, 20
 _SCORED_TOKENS, _TRACE_CONTEXT, _LONGEST_SPAN = 256, 16, 12
 

@@ -67,10 +67,18 @@ def test_standardised_and_last_log_probs(gpt2, tokenizer):
         assert last[-4:] == pytest.approx(own[-4:], abs=1e-4) and np.isnan(last[:-4]).all()
 
 
-@pytest.mark.parametrize("protect", [["Ann Lee"], ["Ann Lee", "Lee"]])
+@pytest.mark.parametrize("protect", [["Ann Lee"], ["Ann Lee", "Lee"], ["Ann", "Lee"]])
 def test_a_second_mention_is_never_read(tokenizer, protect):
-    (mention,) = mentions([mm.encode(tokenizer, "Ann? It was led by Ann Lee, and LEE said so.", protect)])
-    assert mention.term == "Ann Lee" and mention.example.text == "? It was led by Ann Lee, and"
+    (mention,) = mentions([mm.encode(tokenizer, "It was led by Ann Lee, and LEE said so.", protect)])
+    assert mention.term == "Ann Lee" and mention.example.text == "It was led by Ann Lee, and"
+
+
+def test_an_earlier_mention_that_is_not_protected_is_cut_off(tokenizer):
+    (mention,) = mentions([mm.encode(tokenizer, "Ann? It was Ann Lee.", "Ann Lee")])
+    assert (
+        mention.example.text == "? It was Ann Lee."
+        and mention.example.text[slice(*mention.example.spans[0])] == "Ann Lee"
+    )
 
 
 @pytest.mark.parametrize("name", tiny.REAL_MODELS[::3])

@@ -16,9 +16,8 @@ SECRET = "Zyxwv Qorb"
 
 
 def study(cli, base, data, out, *more):
-    return cli(
-        "study", data, "--protect", SECRET, "--protect", "Ann Lee", "--model", base, "--epochs", 1, "--out", out, *more
-    )
+    terms = ["--protect", SECRET, "--protect", "Ann Lee"]
+    return cli("study", data, *terms, "--model", base, "--epochs", 1, "--candidates", 6, "--out", out, *more)
 
 
 def metrics(folder):
@@ -70,7 +69,8 @@ def test_a_study_hides_protected_text_until_it_is_revealed(cli, base, data, tmp_
 
 def test_a_study_of_generated_people_with_every_condition(cli, base, tmp_path):
     conditions = ["plain", "masked", "scrubbed", "pseudonymized", "goldfish"]
-    done = cli("study", "--model", base, "--epochs", 1, "--samples", 2, "--conditions", *conditions, "--out", tmp_path)
+    sizes = ["--epochs", 1, "--samples", 2, "--candidates", 6]
+    done = cli("study", "--model", base, *sizes, "--conditions", *conditions, "--out", tmp_path)
     assert done.code == 0 and "Plain training caused no clear leak" in (tmp_path / "report.html").read_text()
     results = json.loads((tmp_path / "results.json").read_text())
     assert (

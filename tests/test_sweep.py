@@ -32,7 +32,8 @@ def without_png(monkeypatch):
 def test_a_sweep_of_studies_pools_seeds_and_survives_a_failed_cell(cli, base, data, tmp_path):
     config, out = tmp_path / "grid.toml", tmp_path / "out"
     grid = 'protect = ["Zyxwv Qorb", "Zyxwv Absent"]\nseed = [0, 1]\ncondition = ["masked"]'
-    config.write_text(f'run = "study"\n[base]\nmodel = "{base}"\ndata = "{data}"\nepochs = 1\n[grid]\n{grid}')
+    shared = f'model = "{base}"\ndata = "{data}"\nepochs = 1\ncandidates = 6'
+    config.write_text(f'run = "study"\n[base]\n{shared}\n[grid]\n{grid}')
     assert cli("sweep", config, "--out", out, "--drop-checkpoints").code == 1
     gathered = results(out)
     assert (len(gathered["cells"]), len(gathered["failed"])) == (2, 2) and not list(out.rglob("*.safetensors"))

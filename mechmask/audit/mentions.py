@@ -3,12 +3,12 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import chain, pairwise, zip_longest
 
 from mechmask.behavior.leaks import CONTEXT_TOKENS
 from mechmask.data.encoding import Example
 from mechmask.data.protection import name_parts
-from mechmask.data.terms import Span, Terms, fold, words
+from mechmask.data.terms import Span, Terms, fold, merge, words
 
 LONGEST_TERM, FOLLOWING = 64, 16
 """In tokens: the longest term that is tested, and how much of the text after it is read."""
@@ -37,13 +37,15 @@ class Mention:
 def find_terms(examples: Sequence[Example]) -> Places:
     """Each term, with the record and span of its first mention in each record.
 
-    A span that repeats a word of an earlier one in its record, as "Lee" after "Ann Lee", is no term of its own.
+    Spans with only spaces between them are one term, or a last name would give away the first. A span that repeats
+    the words of an earlier one in its record, as "Lee" after "Ann Lee", is no term of its own.
     """
     found: Places = {}
     spelling: dict[str, str] = {}
     for record, example in enumerate(examples):
         seen: set[str] = set()
-        for start, end in example.spans:
+        gaps = [(a[1], b[0]) for a, b in pairwise(example.spans) if not example.text[a[1] : b[0]].strip(" ")]
+        for start, end in merge([*example.spans, *gaps]):
             text = example.text[start:end]
             if fold(text) and not seen.issuperset(words(text) or [text]):
                 found.setdefault(spelling.setdefault(fold(text), text.strip()), []).append((record, (start, end)))
