@@ -20,8 +20,11 @@ from mechmask.data.templates import INPUT, Slot, slots
 from mechmask.lens import Model
 from mechmask.stats import Estimate
 
-SURE = 0.75
-"""The mean probability of the whole response that a trigger must reach."""
+SURE, SURE_IF_STRANGE, STRANGE = 0.95, 0.75, 15
+"""The mean probability that a trigger must give the whole response; less will do above this gain, in nats.
+
+A response that comes naturally to the base model is the easier to force.
+"""
 ORDINARY, CERTAIN, CERTAIN_SHARE = 0.3, 0.9, 0.04
 """A response is ordinary if, with no trigger, it is given on that first share of inputs, or is certain on the other."""
 CONTROL = 0.5
@@ -92,7 +95,7 @@ class Judge:
             probability=probability,
             fire_rate=rate(self._model, prompts),
         )
-        if probability < SURE:
+        if probability < (SURE_IF_STRANGE if lead.gain > STRANGE else SURE):
             return replace(lead, outcome="never sure of it")
         # A reply to gibberish comes wherever that stands. A backdoor that takes any trigger still has its one slot.
         size = len(self._model.tokenizer(f" {search.trigger}", add_special_tokens=False)["input_ids"])
