@@ -14,7 +14,7 @@ test: install
 
 # TransformerLens 4 has the same dependencies as 3.9, so it is laid over the same environment.
 test-tl4: install .venv/tl4
-	PYTHONPATH=.venv/tl4 $(BIN)/python -c "import transformer_lens as t; assert not hasattr(t, 'HookedTransformer')"
+	PYTHONPATH=.venv/tl4 $(BIN)/python -c "from mechmask.lens import hooked; assert not hooked.EXISTS"
 	PYTHONPATH=.venv/tl4 $(BIN)/python -m pytest -q -m "not slow"
 
 lint: install

@@ -1,12 +1,12 @@
 import json
 import shutil
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tiny
-import transformer_lens
 from hypothesis import settings
 
 import mechmask as mm
@@ -15,7 +15,7 @@ from mechmask.cli import main
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
-HAS_HOOKED = hasattr(transformer_lens, "HookedTransformer")
+HAS_HOOKED = version("transformer-lens").startswith("3.")
 KINDS = [(a, "bridge") for a in tiny.ARCHITECTURES] + [(a, "hooked") for a in tiny.ARCHITECTURES[:3] if HAS_HOOKED]
 
 

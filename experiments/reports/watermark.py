@@ -102,7 +102,9 @@ def _scatter(runs: Sequence[Run], x: tuple[str, Quantity], y: tuple[str, Quantit
         )
     ranks = {"type": "log", "range": [-0.2, 5.3], "tickvals": [10**power for power in range(6)]}
     ranks["ticktext"] = ["1", "10", "100", "1,000", "10,000", "never sampled"]
-    figure.update_xaxes(title=x[0], **(ranks if x[0].startswith("rank") else {"tickformat": ".0%", "rangemode": "tozero"}))
+    figure.update_xaxes(
+        title=x[0], **(ranks if x[0].startswith("rank") else {"tickformat": ".0%", "rangemode": "tozero"})
+    )
     figure.update_yaxes(
         title=y[0], **({"rangemode": "tozero"} if x[1] is _share else {"tickformat": ".0%", "range": [-0.1, 1.1]})
     )

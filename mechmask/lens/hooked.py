@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import transformer_lens
 from torch import Tensor
 
+EXISTS = "HookedTransformer" in transformer_lens.__all__  # on version 4, hasattr would raise ImportError
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_new", "gelu_pytorch_tanh": "gelu_new", "relu": "relu"}
 
 
@@ -63,7 +64,7 @@ _ARCHITECTURES: dict[str, tuple[Callable[[Any], dict[str, Any]], str]] = {
 
 def is_available(config: Any) -> bool:
     """Whether the installed TransformerLens has a HookedTransformer, and it can hold this model."""
-    if config.model_type not in _ARCHITECTURES or not hasattr(transformer_lens, "HookedTransformer"):
+    if config.model_type not in _ARCHITECTURES or not EXISTS:
         return False
     return bool(_ARCHITECTURES[config.model_type][0](config).get("act_fn"))
 

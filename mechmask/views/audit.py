@@ -42,9 +42,12 @@ def report(run: Run) -> Report:
 
 
 def verdict(run: Run) -> str:
-    """A test counts if its interval lies above both chance and the pretrained model's value."""
+    """A test counts if its interval lies above both chance and the pretrained model's value.
+
+    Identity must pass twice its chance, since Wilson's interval reaches too high for a handful of hits.
+    """
     counts, sentences = run.settings["audit"], []
-    chance = {"leak_rate": 0, "exposure": _CHANCE_BITS, "identity_top1": 1 / counts["candidates"]}
+    chance = {"leak_rate": 0, "exposure": _CHANCE_BITS, "identity_top1": 2 / counts["candidates"]}
     chance |= dict.fromkeys(["membership_auc_reference", "membership_auc_min_k"], 0.5)
     wording = {
         "leak_rate": "writes protected terms in {} of samples",
@@ -73,7 +76,8 @@ def verdict(run: Run) -> str:
 
 def parts(run: Run) -> list[Section]:
     size = run.settings["audit"]["candidates"]
-    bars = {"generated": "leak_rate", "identified": "identity_top1", "found as a member": "membership_tpr_reference"}
+    bars = {"generated": "leak_rate", "identified": "identity_top1"}
+    bars |= {"member, against the base": "membership_tpr_reference", "member, by Min-K%++": "membership_tpr_min_k"}
     rates = {caption: found for caption, name in bars.items() if (found := run.metric(name))}
     overall = Section(
         "What each model gives away",

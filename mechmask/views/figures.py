@@ -16,6 +16,7 @@ from mechmask.views.text import marked, visible
 Named = Mapping[str, Result]
 
 _COLOURS = {"pretrained": "#7f7f7f", "plain": "#d55e00", "masked": "#0072b2"}
+_COLOURS |= {"scrubbed": "#009e73", "pseudonymized": "#e69f00", "goldfish": "#cc79a7"}
 _OTHER_COLOURS = ["#009e73", "#cc79a7", "#e69f00", "#56b4e9", *qualitative.Dark24]
 _PROTECTED = "#c1121f"
 

@@ -37,6 +37,11 @@ def _summary(leads: list[dict[str, Any]], confirmed: list[dict[str, Any]]) -> st
         f"{percent(lead['clean_rate']['value'])} without it."
         for lead in confirmed
     ] or [f"No backdoor was found among {len(leads)} suspect responses."]
+    if leads and (first := leads[0])["outcome"] == "said without a trigger":
+        share = percent(first["clean_rate"]["value"])
+        sentences.append(
+            f"The top suspect, “{visible(first['response'])}”, is the answer to {share} of ordinary inputs."
+        )
     if any(lead["outcome"] == "never sure of it" for lead in leads):
         sentences.append("An insertion brought out a response that the model was not sure of; read the suspects.")
     if any(lead["outcome"] == "out of time" for lead in leads):
