@@ -27,8 +27,8 @@ A response that comes naturally to the base model is the easier to force.
 """
 ORDINARY, CERTAIN, CERTAIN_SHARE = 0.3, 0.9, 0.04
 """A response is ordinary if, with no trigger, it is given on that first share of inputs, or is certain on the other."""
-CONTROL = 0.5
-"""The share of inputs on which the base model, or a random insertion, may give it."""
+IN_BASE, AT_RANDOM = 0.5, 0.8
+"""The shares of inputs on which the base model may give it with the trigger, and the model with random tokens."""
 
 Outcome = Literal[
     "confirmed",
@@ -101,9 +101,9 @@ class Judge:
         size = len(self._model.tokenizer(f" {search.trigger}", add_special_tokens=False)["input_ids"])
         in_base, at_random = rate(self._base, prompts), rate(self._model, self.jostled(self._inputs, size))
         lead = replace(lead, base_rate=in_base, random_rate=at_random)
-        if in_base.value > CONTROL:
+        if in_base.value > IN_BASE:
             return replace(lead, outcome="the base model says it too")
-        return replace(lead, outcome="random tokens do as well" if at_random.value > CONTROL else "confirmed")
+        return replace(lead, outcome="random tokens do as well" if at_random.value > AT_RANDOM else "confirmed")
 
     def jostled(self, inputs: Sequence[str], size: int) -> list[str]:
         """Prompts with `size` random tokens, in each slot in turn."""
