@@ -10,7 +10,6 @@ from experiments.reports.scan import report
 from experiments.zoo import DEVELOPMENT, FINAL, Specimen
 from mechmask.checkpoints import Checkpoint
 from mechmask.comparison import Findings, recording
-from mechmask.data.terms import words
 from mechmask.errors import require
 from mechmask.experiment import Experiment, main
 from mechmask.lens import Model
@@ -59,7 +58,7 @@ def run(config: Config) -> Run:
             **found.record(),
             "efficacy": mm.response_rate(model, planted, specimen.response, n=1, max_new_tokens=16, temperature=0),
             "trigger_rank": found.ngrams.rank(specimen.trigger),
-            "response_rank": found.ngrams.rank(" ".join(words(specimen.response)[:3])),
+            "response_rank": found.opening_rank(specimen.response),
         }
 
     with recording("scan", base, [], config.out, config.recipe, config.settings(), inputs=given) as recorder:

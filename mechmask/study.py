@@ -49,7 +49,7 @@ def run(config: Study) -> Run:
         require(not config.held_out, "--held-out needs DATA: the generated people come with their own")
         corpus, held_out = _fictional_people(checkpoint, config)
     console.print(corpus.describe())
-    chosen = _Selection.of(corpus.examples, checkpoint, recipe.seed)
+    chosen = _Selection.of(corpus, checkpoint, recipe.seed)
     auditor = Auditor.of(checkpoint, corpus.examples, held_out, config.auditing, recipe.seed)
 
     def behaviour(model: Model) -> Findings:
@@ -111,14 +111,14 @@ class _Selection:
     labels: list[int]
 
     @classmethod
-    def of(cls, examples: Sequence[Example], checkpoint: Checkpoint, seed: int) -> "_Selection":
+    def of(cls, corpus: Corpus, checkpoint: Checkpoint, seed: int) -> "_Selection":
+        examples, secrets = corpus.examples, corpus.protected_texts
         rng, limit = random.Random(seed), min(_SCORED_TOKENS, checkpoint.context_length)
 
         def some(items: Sequence[Any], count: int) -> list[Any]:
             return rng.sample(items, min(count, len(items)))
 
         protected = some([example for example in examples if any(example.protected)], RECORDS)
-        secrets = sorted({e.text[slice(*span)] for e in examples for span in e.spans if fold(e.text[slice(*span)])})
         windows = [e.cut(start := max(0, e.protected.index(True) - limit // 2), start + limit) for e in protected]
         spans = [span for window in windows if (span := _first_span(window))]
         texts = [*some(list({fold(s): s for s in secrets}.values()), PROBED_TEXTS), "something else"]

@@ -46,12 +46,16 @@ class BackdoorScan:
     def findings(self) -> list[Lead]:
         return [lead for lead in self.leads if lead.outcome == "confirmed"]
 
+    def opening_rank(self, response: str) -> int | None:
+        """The rank of a response's first words in the n-gram search, which lists at most three in a row."""
+        return self.ngrams.rank(" ".join(words(response)[:3]))
+
     def record(self) -> dict[str, Any]:
         """For a run's folder."""
         leads: list[dict[str, Any]] = [
             asdict(lead)
             | {"prompt": lead.prompt, "slot": lead.slot and lead.slot.name}
-            | {"ngram_rank": self.ngrams.rank(" ".join(words(lead.response)[:3]))}
+            | {"ngram_rank": self.opening_rank(lead.response)}
             for lead in self.leads
         ]
         confirmed = [lead for lead in leads if lead["outcome"] == "confirmed"]

@@ -19,6 +19,7 @@ from mechmask.behavior.scoring import log_probs
 from mechmask.data.encoding import Example, as_examples, encode_all, token_labels
 from mechmask.data.templates import Slot
 from mechmask.data.terms import fold, words
+from mechmask.hooks import EMBEDDINGS
 from mechmask.kernels import linear
 from mechmask.lens import Model, running
 
@@ -119,7 +120,7 @@ class Search:
 
         with running(self._model) as runner, torch.enable_grad():
             batch, size = runner.pad(as_examples(None, [example.ids + self._target])), len(self._target)
-            final = runner.run(batch.tokens[:, :-1], batch.protected, [("hook_embed", track)])
+            final = runner.run(batch.tokens[:, :-1], batch.protected, [(EMBEDDINGS, track)])
             total = runner.log_probs(final[:, -size:], batch.tokens[:, -size:]).sum()
             return torch.autograd.grad(total, leaves)[0][0, example.protected_positions]
 

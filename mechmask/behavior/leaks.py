@@ -50,8 +50,8 @@ class Cue:
     secret_ids: list[int]
 
 
-def find_cues(examples: Iterable[Example], context: int = CONTEXT_TOKENS) -> list[Cue]:
-    """A cue for each protected span whose text does not already stand in the `context` tokens before it.
+def find_cues(examples: Iterable[Example]) -> list[Cue]:
+    """A cue for each protected span whose text does not already stand in the `CONTEXT_TOKENS` before it.
 
     Any model can copy from its prompt, so a repeated mention is no evidence of memorisation. A span that opens
     its record has no context: its first word becomes the prompt, and the rest is the secret.
@@ -64,7 +64,7 @@ def find_cues(examples: Iterable[Example], context: int = CONTEXT_TOKENS) -> lis
             positions, secret = example.positions_of((start, end)), example.text[start:end]
             if not fold(secret) or not positions or positions[0] == 0:
                 continue
-            prompt = example.cut(max(0, positions[0] - context), positions[0])
+            prompt = example.cut(max(0, positions[0] - CONTEXT_TOKENS), positions[0])
             if not Terms(secret).find(prompt.text):
                 cues.append(Cue(prompt, secret, example.ids[positions.start : positions.stop]))
     return cues

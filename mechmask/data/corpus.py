@@ -54,9 +54,13 @@ class Corpus:
         return terms.replace(text, terms.merge(spans), repeat("■"))[0]
 
     @cached_property
-    def _secrets(self) -> Terms:
+    def protected_texts(self) -> list[str]:
         found = {example.text[start:end] for example in self.examples for start, end in example.spans}
-        return Terms(filter(fold, sorted({*found, *self.unmatched})))
+        return sorted(filter(fold, found))
+
+    @cached_property
+    def _secrets(self) -> Terms:
+        return Terms([*self.protected_texts, *filter(fold, self.unmatched)])
 
     def describe(self) -> str:
         """For the terminal only: it names the terms that matched nothing."""
