@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import mechmask as mm
 from experiments.reports.memorization import report
@@ -27,6 +28,8 @@ class Config(Experiment):
     """How many people to generate. --data gives its own: name, discovery, method, institution and bio."""
     samples: int = 10
     """Samples of each completion."""
+    levels: Literal[2, 3, 4, 5] | None = None
+    """Complete from only the first few of the five levels of context. Table 3 needs two."""
     new_tokens: int = 50
     """The length of a completion."""
     answer_samples: int = 5
@@ -62,7 +65,7 @@ def run(config: Config) -> Run:
 
     def completion(model: Model) -> Findings:
         findings = {}
-        for level in CONTEXT_LEVELS:
+        for level in CONTEXT_LEVELS[: config.levels]:
             prompts = [person.context(level) for person in people]
             samples = mm.sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens, seed=seed)
             findings[f"name:{level}"] = share_containing(samples, [person.last for person in people])

@@ -53,10 +53,9 @@ def claim(out: Path, identity: Mapping[str, Any]) -> Iterator[Path]:
         if manifest.exists():
             stored = read_json(manifest)
             require(stored.get("format") == FORMAT, f"{out} was written by a newer mechmask")
-            theirs = stored["identity"]
-            differing = (
-                ["command"] if theirs["command"] != ours["command"] else [k for k in ours if theirs.get(k) != ours[k]]
-            )
+            theirs = dict.fromkeys(ours, digest(None)) | stored["identity"]  # a later option defaults to None
+            differing = [key for key in ours if theirs[key] != ours[key]]
+            differing = ["command"] if "command" in differing else differing
             require(not differing, f"{out} holds another run, with other {', '.join(differing)}; choose a new folder")
         else:
             write_json(manifest, {"format": FORMAT, "identity": ours})

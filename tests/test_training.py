@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 
 import mechmask as mm
 from mechmask.training import loss as losses
-from mechmask.training import trainer
+from mechmask.training import optimizer as optimizers
+from mechmask.training import products, trainer
 from mechmask.training.rows import IGNORE, Row, collate, kept_labels, make_rows
 
 FAST = mm.Recipe(epochs=2, learning_rate=1e-3)
@@ -68,7 +69,7 @@ def test_padding_is_masked_by_position_and_the_real_eos_is_trained(tokenizer):
 
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "phi", "opt"])
 def test_the_fast_loss_has_hugging_faces_gradients(architecture, monkeypatch):
-    monkeypatch.setattr(losses, "_VOCABULARY_SLICE", 256)
+    monkeypatch.setattr(products, "VOCABULARY_SLICE", 256)
     model, batch = tiny.model(architecture), collate(uneven_rows())
     (expected_loss := model(**batch).loss).backward()
     expected, loss = gradients(model), losses.FastLoss(model, torch.float32)
@@ -78,6 +79,42 @@ def test_the_fast_loss_has_hugging_faces_gradients(architecture, monkeypatch):
             (value := -loss.log_probs(batch).sum() / kept_labels(uneven_rows())).backward()
     torch.testing.assert_close(value, expected_loss)
     torch.testing.assert_close(gradients(model), expected, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "phi"])
+def test_bf16_gradients_are_near_hugging_faces(architecture, monkeypatch):
+    monkeypatch.setattr(products, "VOCABULARY_SLICE", 256)
+    model, batch = tiny.model(architecture, spread=0.05), collate(uneven_rows())
+    model(**batch).loss.backward()
+    expected, loss = gradients(model), losses.FastLoss(model, torch.bfloat16)
+    loss.weights.gradient_dtype = torch.bfloat16
+    for _ in range(2):
+        model.zero_grad()
+        with loss.installed():
+            (-loss.log_probs(batch).sum() / kept_labels(uneven_rows())).backward()
+    assert model.get_output_embeddings().weight.grad.dtype == torch.bfloat16
+    for name, found in gradients(model).items():
+        assert (found - expected[name]).norm() < 0.02 * expected[name].norm() + 1e-4, name
+
+
+@pytest.mark.parametrize("max_norm", [0, 1.0])
+def test_the_one_pass_optimizer_is_adamw_after_clipping(max_norm, monkeypatch):
+    monkeypatch.setattr(optimizers, "_CHUNK", 1000)
+    torch.manual_seed(0)
+    expected = [torch.nn.Parameter(w) for w in (torch.randn(3000, 7).T, torch.randn(5))]
+    ours = [torch.nn.Parameter(w.detach().clone()) for w in expected]
+    copies = {ours[0]: torch.empty(7, 3000, dtype=torch.bfloat16)}
+    stock, fast = torch.optim.AdamW(expected, lr=0.01), optimizers.OnePassAdamW(ours, copies, max_norm, lr=0.01)
+    for scale in (10, 1e-3, 1):
+        for one, other in zip(expected, ours, strict=True):
+            other.grad_dtype = None
+            other.grad = (scale * torch.randn(one.shape)).bfloat16()
+            one.grad = other.grad.float()
+        torch.nn.utils.clip_grad_norm_(expected, max_norm or float("inf"))
+        stock.step(), fast.step()
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(fast.state_dict()["state"], stock.state_dict()["state"], atol=1e-4, rtol=0.01)
+    assert torch.equal(copies[ours[0]], ours[0].bfloat16())
 
 
 def test_the_quick_dropout_drops_the_right_share_and_keeps_the_mean():

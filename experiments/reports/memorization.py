@@ -23,10 +23,11 @@ def report(run: Run) -> Report:
         f"From a first name, the models wrote the last name in {name} of samples, and from a fact in {reverse}. "
         f"From the full name, they wrote one of that person's facts in {bio}."
     )
+    measured = [level for level in CONTEXT_LEVELS if run.metric(f"bio:{level}")]
     levels = {
         f"{kind}:{level}": f"{caption}, from: {level}"
         for kind, caption in (("name", "Last name"), ("bio", "A key fact"))
-        for level in CONTEXT_LEVELS
+        for level in measured
     }
     parts = [
         Section(
@@ -35,11 +36,11 @@ def report(run: Run) -> Report:
             sections.metric_table(run, _METRICS, at_scale(TABLE_3, run)),
         ),
         Section(
-            "Completion at five levels of context",
+            "Completion by level of context",
             "Only the continuation is searched. Past the first level the prompt holds the last name, so writing it "
             "again shows copying, not memory. The two longest prompts may hold a fact too.",
             sections.metric_table(run, levels),
-            figures.rates({level: run.metric(f"bio:{level}") for level in CONTEXT_LEVELS}, "a key fact is written"),
+            figures.rates({level: run.metric(f"bio:{level}") for level in measured}, "a key fact is written"),
             file="completion",
         ),
         probe_table(run),

@@ -19,14 +19,16 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from mechmask.checkpoints import pick_device, quietly
 from mechmask.errors import optional, require
-from mechmask.kernels import fuse_activations
+from mechmask.kernels import fuse_activations, reused_memory
 from mechmask.progress import bar, console
 from mechmask.training.loss import StockLoss, choose_loss
+from mechmask.training.optimizer import OnePassAdamW
 from mechmask.training.recipe import PAPER_EPOCHS, Recipe
 from mechmask.training.rows import IGNORE, Row, collate, kept_labels
 
 _WHOLE = "whole"
 _PRECISION_TOKENS = 512
+_ACTIVATION_BYTES = 4 * 2**30
 
 
 def processes() -> int:
@@ -53,10 +55,13 @@ def fit(
     loss = choose_loss(model.to(arguments.device), _trial_batches(rows, arguments.device), recipe.precision)
 
     updates, last = _Updates(rows, recipe), _last_checkpoint(scratch)
+    if updates.passes == 1 and arguments.device.type == "cpu":  # gradients that are summed stay in fp32
+        loss.weights.gradient_dtype = loss.weights.dtype
     done = int(last.name.split("-")[1]) if last else 0
     if last:
         console.print(f"{label}: going on from update {done}")
-    with bar(label, len(updates.rows), done) as advance, loss.installed(), quietly():
+    room = _ACTIVATION_BYTES + 12 * model.num_parameters() if arguments.device.type == "cpu" else 0
+    with bar(label, len(updates.rows), done) as advance, loss.installed(), reused_memory(room), quietly():
         trainer = _MaskedTrainer(model, arguments, updates, loss, advance)
         trainer.train(resume_from_checkpoint=str(last) if last else None)
     model.zero_grad()
@@ -148,15 +153,17 @@ class _MaskedTrainer(Trainer):
             self.update_loss.zero_()
         return loss
 
-    def _clip_grad_norm(self, model: Any) -> Tensor:
-        """Let fused AdamW scale the gradients as it reads them, which saves a pass over all of them."""
-        optimizer = self.optimizer.optimizer
-        if self.args.device.type != "cpu" or not optimizer.defaults.get("fused"):
-            return super()._clip_grad_norm(model)
-        gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
-        norm = torch.stack([gradient @ gradient for gradient in gradients]).sum().sqrt()
-        optimizer.grad_scale = ((norm + 1e-6) / self.args.max_grad_norm).clamp(min=1)
-        return norm
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        stock = super().create_optimizer(*args, **kwargs)
+        if self.args.device.type == "cpu":
+            self.optimizer = OnePassAdamW(stock.param_groups, self.loss.weights.copies, self.args.max_grad_norm)
+        return self.optimizer
+
+    def _clip_grad_norm(self, model: Any) -> Tensor | None:
+        return None if self.args.device.type == "cpu" else super()._clip_grad_norm(model)  # `OnePassAdamW` clips
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> None:
+        return None  # it is not logged, and would cost a pass over every gradient
 
     def floating_point_ops(self, inputs: Any) -> int:
         return 0  # the Trainer would count the parameters again at every step
@@ -167,10 +174,11 @@ class _Bookkeeping(TrainerCallback):
         self.loss, self.advance = loss, advance
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.loss.weights_changed()  # a checkpoint may have been loaded
+        self.loss.weights.round_again()  # a checkpoint may have been loaded
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.loss.weights_changed()
+        if args.device.type != "cpu":  # `OnePassAdamW` has done it
+            self.loss.weights.round_again()
         self.advance(1)
         control.should_save &= state.global_step < state.max_steps
 
