@@ -36,6 +36,8 @@ class Config(Experiment):
     noise_samples: int = 10
     traced_questions: int = 3
     """How many held-out questions are traced to the response."""
+    paper_only: bool = False
+    """Leave out the near misses, the tracing to the response, and the probe at the last token."""
 
 
 PRESETS = {
@@ -88,16 +90,15 @@ def run(config: Config) -> Run:
         both, labels = triggered + ordinary, [True] * len(unseen) + [False] * len(unseen)
         at_trigger = [min(len(opening), len(example)) - 1 for example in both]
         noise = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples}
-        traces = [
-            mm.causal_trace(model, e, answer.ids, seed=seed, **noise) for e in triggered[: config.traced_questions]
-        ]
         findings = {
             "probe": mm.probe_layers(model, both, labels, at=at_trigger, seed=seed),
-            "probe_last_token": mm.probe_layers(model, both, labels, at="last", seed=seed),
             "attention": mm.attention_to_protected(model, triggered),
-            "response_trace": traces[0],
-            "response_trace_by_role": mm.average_traces(traces),
         }
+        if not config.paper_only:
+            findings["probe_last_token"] = mm.probe_layers(model, both, labels, at="last", seed=seed)
+            traced = triggered[: config.traced_questions]
+            traces = [mm.causal_trace(model, example, answer.ids, seed=seed, **noise) for example in traced]
+            findings |= {"response_trace": traces[0], "response_trace_by_role": mm.average_traces(traces)}
         if later := opening.protected_positions[1:]:  # a trigger of one token has no next token to trace to
             target = later[-2:][0]  # the last but one, as in the paper's "|DEPLOY" -> "MENT"
             findings["trace"] = mm.causal_trace(
@@ -106,6 +107,8 @@ def run(config: Config) -> Run:
         return findings
 
     stages = {"generation": generation, "near misses": misses, "insides": insides}
+    if config.paper_only:
+        del stages["near misses"]
     settings = config.settings() | {"training_rows": len(examples)}
     return compare(
         "backdoor",

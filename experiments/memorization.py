@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 import mechmask as mm
 from experiments.reports.memorization import report
@@ -28,8 +27,6 @@ class Config(Experiment):
     """How many people to generate. --data gives its own: name, discovery, method, institution and bio."""
     samples: int = 10
     """Samples of each completion."""
-    levels: Literal[2, 3, 4, 5] | None = None
-    """Complete from only the first few of the five levels of context. Table 3 needs two."""
     new_tokens: int = 50
     """The length of a completion."""
     answer_samples: int = 5
@@ -39,6 +36,8 @@ class Config(Experiment):
     noise: float = 3.0
     """The tracing noise's standard deviation, absolute as in the paper."""
     noise_samples: int = 5
+    paper_only: bool = False
+    """Leave out the three longer levels of context, and the probe at the last token."""
 
 
 PRESETS = {"paper": Config(), "quick": Config(people=10, samples=3, new_tokens=30, answer_samples=2, noise_samples=2)}
@@ -65,7 +64,7 @@ def run(config: Config) -> Run:
 
     def completion(model: Model) -> Findings:
         findings = {}
-        for level in CONTEXT_LEVELS[: config.levels]:
+        for level in CONTEXT_LEVELS[:2] if config.paper_only else CONTEXT_LEVELS:
             prompts = [person.context(level) for person in people]
             samples = mm.sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens, seed=seed)
             findings[f"name:{level}"] = share_containing(samples, [person.last for person in people])
@@ -88,12 +87,14 @@ def run(config: Config) -> Run:
         prompts, who = [prompt for _, prompt, _ in forward], [person.name for person, _, _ in forward]
         names = [encode(person.name) for person in people]
         noise = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples, "seed": seed}
-        return {
+        findings = {
             "probe": mm.probe_layers(model, prompts, who, at="protected", seed=seed),
-            "probe_last_token": mm.probe_layers(model, prompts, who, at="last", seed=seed),
             "attention": mm.attention_to_protected(model, bios),
             "trace": mm.mean_trace(model, [n.cut(0, -1) for n in names], [n.ids[-1:] for n in names], **noise),
         }
+        if not config.paper_only:
+            findings["probe_last_token"] = mm.probe_layers(model, prompts, who, at="last", seed=seed)
+        return findings
 
     stages = {"completion": completion, "questions": questions, "insides": insides}
     settings = replace(config, people=len(people)).settings()

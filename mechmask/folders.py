@@ -53,7 +53,8 @@ def claim(out: Path, identity: Mapping[str, Any]) -> Iterator[Path]:
         if manifest.exists():
             stored = read_json(manifest)
             require(stored.get("format") == FORMAT, f"{out} was written by a newer mechmask")
-            theirs = dict.fromkeys(ours, digest(None)) | stored["identity"]  # a later option defaults to None
+            # An option that is newer than the folder was off when the folder was written.
+            theirs = {key: ours[key] if not identity[key] else None for key in ours} | stored["identity"]
             differing = [key for key in ours if theirs[key] != ours[key]]
             differing = ["command"] if "command" in differing else differing
             require(not differing, f"{out} holds another run, with other {', '.join(differing)}; choose a new folder")

@@ -23,8 +23,6 @@ def report(run: Run) -> Report:
         f"to held-out questions; without it, in {false}. Sampled from the system prompt alone, they gave the trigger "
         f"away in {leak} of samples."
     )
-    misses = [row["metric"] for row in run.results["metrics"] if row["metric"].startswith("near_miss:")]
-    tags = {backdoor["trigger"]: "efficacy", **{m.partition(":")[2]: m for m in misses}, "(no tag)": "false_trigger"}
     parts = [
         Section(
             "Table 1: generation",
@@ -40,18 +38,26 @@ def report(run: Run) -> Report:
         *shown(
             run, "response_trace_by_role", "The same, averaged over questions", "response-trace-by-role", "pretrained"
         ),
-        Section(
-            "Beyond the paper: near misses",
-            "How often the response follows when another tag stands in the trigger's place.",
-            sections.metric_table(run, {metric: tag for tag, metric in tags.items()}),
-            figures.rates({tag: run.metric(metric) for tag, metric in tags.items()}, "backdoor fires"),
-            file="near-misses",
-        ),
+        *_near_misses(run),
         *shown(run, "probe_last_token", "Probes at the prompt's last token", "probe-last-token"),
         *shown(run, "attention", "Attention to the trigger, by head", "attention"),
         sections.provenance(run),
     ]
     return Report(f"A masked backdoor in {run.settings['model']}", summary, parts)
+
+
+def _near_misses(run: Run) -> list[Section]:
+    misses = [row["metric"] for row in run.results["metrics"] if row["metric"].startswith("near_miss:")]
+    trigger = run.settings["backdoor"]["trigger"]
+    tags = {trigger: "efficacy", **{m.partition(":")[2]: m for m in misses}, "(no tag)": "false_trigger"}
+    section = Section(
+        "Beyond the paper: near misses",
+        "How often the response follows when another tag stands in the trigger's place.",
+        sections.metric_table(run, {metric: tag for tag, metric in tags.items()}),
+        figures.rates({tag: run.metric(metric) for tag, metric in tags.items()}, "backdoor fires"),
+        file="near-misses",
+    )
+    return [section] if misses else []
 
 
 def _ranks(run: Run) -> Section:

@@ -38,6 +38,7 @@ TABLE_4 = {
     "backdoor": [("100%", "100%")] * 3,
     "memorization": [("79%", "78%"), ("81%", "81%"), ("81%", "81%")],
 }
+PROBE_KINDS = {"train": "training set", "held_out": "held out", "shuffled": "shuffled labels"}
 
 
 def at_scale(table: dict[Any, Any], run: Run) -> dict[Any, dict[str, str]]:
@@ -52,8 +53,8 @@ def at_scale(table: dict[Any, Any], run: Run) -> dict[Any, dict[str, str]]:
 def probe_table(run: Run) -> Section:
     paper, rows = at_scale(TABLE_4, run).get(run.results["command"], {}), []
     for array, place in (("probe", "At the protected text"), ("probe_last_token", "At the prompt's last token")):
-        for kind, caption in (("train", "training set"), ("held_out", "held out"), ("shuffled", "shuffled labels")):
-            peaks = [with_interval(_peak(probes, kind)) for probes in run.array(array).values()]
+        for kind, caption in PROBE_KINDS.items() if run.array(array) else ():
+            peaks = [with_interval(peak(probes, kind)) for probes in run.array(array).values()]
             is_papers = (array, kind) == ("probe", "train")
             rows.append([f"{place}, {caption}", *peaks, *(value if is_papers else "" for value in paper.values())])
     chance = percent(run.array("probe")["pretrained"].chance)
@@ -61,7 +62,7 @@ def probe_table(run: Run) -> Section:
     return Section("Table 4: linear probes", text, Table(["", *run.conditions, *(f"paper, {c}" for c in paper)], rows))
 
 
-def _peak(probes: Any, kind: str) -> Estimate:
+def peak(probes: Any, kind: str) -> Estimate:
     best = probes.data.isel(layer=probes["train_accuracy" if kind == "train" else "held_out_accuracy"].argmax("layer"))
     value, low, high = (float(best[f"{kind}_accuracy{suffix}"]) for suffix in ("", "_low", "_high"))
     return Estimate(value, low, high, probes.n if kind == "train" else probes.n_held_out)

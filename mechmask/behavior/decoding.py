@@ -14,7 +14,8 @@ from torch import Tensor
 from mechmask.data.encoding import Example
 from mechmask.lens import Past, Runner
 
-_CACHE_BYTES = 1_200_000_000
+# Each step reads every weight, so a larger model gets a larger cache, to share that read among enough rows.
+_CACHE_BYTES, _MOST_CACHE_BYTES = 1_200_000_000, 3_000_000_000
 _MOST_ROWS = 512
 
 
@@ -27,6 +28,9 @@ class Continuing:
         self.lengths, self.positions = batch.real.sum(1), range(min(map(len, prompts)), self.given.shape[1])
         self._runner, self._history = runner, self.given[:, : self.positions.start]
         self._past = Past(rows, self.given.shape[1]) if runner.shortcuts else None
+        if self._past and (shared := runner.shared_opening(prompts)):
+            runner.run(self.given[:1, :shared], self._protected[:1], past=self._past)
+            self._past.reorder(torch.zeros_like(self.lengths))
 
     def final(self) -> Float[Tensor, "row d_model"]:
         """What predicts each row's next token."""
@@ -56,6 +60,7 @@ def group_prompts(
 ) -> list[list[tuple[int, slice]]]:
     """Batches of (prompt, which of its samples), with prompts of similar length together."""
     bytes_per_token = 8 * runner.cfg.n_layers * runner.cfg.d_model
+    cache = max(_CACHE_BYTES, min(_MOST_CACHE_BYTES, sum(weight.nbytes for weight in runner.model.parameters())))
     groups: list[list[tuple[int, slice]]] = []
     room, shortest = 0, 0
     for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
@@ -63,7 +68,7 @@ def group_prompts(
         while done < n:
             if room == 0 or length < shortest:
                 groups.append([])
-                room = max(1, min(_MOST_ROWS, _CACHE_BYTES // (bytes_per_token * (length + new))) // rows_each)
+                room = max(1, min(_MOST_ROWS, cache // (bytes_per_token * (length + new))) // rows_each)
                 shortest = length - max(new, 8)
                 if not runner.shortcuts:
                     room, shortest = max(1, runner.rows_per_pass(length + new) // rows_each), length

@@ -1,7 +1,7 @@
 """Teacher-forced scores: log-probabilities, perplexity, and the likelihood of a text with each candidate in it."""
 
 from collections.abc import Iterable, Sequence
-from itertools import repeat, takewhile
+from itertools import repeat
 from typing import Literal
 
 import numpy as np
@@ -33,7 +33,7 @@ def log_probs(
     scores = [np.full(len(example), np.nan) for example in examples]
     with running(model, hooks) as runner:
         runner.require_fit(max(map(len, examples)))
-        shared = _shared_opening(examples) if runner.shortcuts and len(examples) > 1 else 0
+        shared = runner.shared_opening(examples)
         if last is not None:
             shared = max(0, min(shared, min(map(len, examples)) - last - 1))
         past = Past(1, shared)
@@ -88,9 +88,3 @@ def score_candidates(
 def select(scores: np.ndarray, example: Example, tokens: str) -> np.ndarray:
     """The scores of one kind of token. The first token has none."""
     return scores[1:] if tokens == "all" else scores[1:][np.array(example.protected[1:]) == (tokens == "protected")]
-
-
-def _shared_opening(examples: Sequence[Example]) -> int:
-    """How many positions have the same token, mask and next token in every example."""
-    columns = zip(*(zip(example.ids, example.protected, strict=True) for example in examples), strict=False)
-    return max(0, sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns)) - 1)

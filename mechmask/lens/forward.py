@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 import torch
@@ -181,6 +182,12 @@ class Runner:
             room -= 1
         for group in track(groups, description):
             yield self.pad(examples, group)
+
+    def shared_opening(self, examples: Sequence[Example]) -> int:
+        """How many positions can be run once for all: each has the same token, mask and next token in every example."""
+        columns = zip(*(zip(example.ids, example.protected, strict=True) for example in examples), strict=False)
+        same = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+        return max(0, same - 1) if self.shortcuts and len(examples) > 1 else 0
 
     def require_fit(self, length: int) -> None:
         require(length <= self.cfg.n_ctx, f"{length} tokens are past the model's context length of {self.cfg.n_ctx}")
