@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install study test test-tl4 lint benchmark
+.PHONY: install study test test-tl4 lint benchmark replication
 
 install: .venv/installed
 
@@ -24,6 +24,22 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks
+
+# The runs under figures/scales. Each goes on where it stopped; `make -j` runs several at once, if memory allows.
+QUESTIONS ?= ../shared/data/truthfulqa/TruthfulQA.csv
+RUNS := $(addprefix backdoor-,small-0 small-1 small-2 medium-0 large-0) \
+        $(addprefix memorization-,small-1 small-2 medium-0 large-0)
+backdoor := --data $(QUESTIONS) --rows 240
+memorization := --samples 3 --answer-samples 1 --noise-samples 1
+part = $(word $1,$(subst -, ,$*))
+
+replication: install $(RUNS:%=figures/scales/%/results.json)
+	$(BIN)/python -m experiments.scales figures/memorization $(RUNS:%=figures/scales/%) --out figures/scales
+
+figures/scales/%/results.json: | install
+	$(BIN)/python -m experiments.$(call part,1) --model $(subst -small,,openai-community/gpt2-$(call part,2)) \
+		--seed $(call part,3) $($(call part,1)) --paper-only --bf16-sampling --out runs/scales/$*
+	mkdir -p $(@D) && cp -r runs/scales/$*/arrays runs/scales/$*/results.json $(@D)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -36,6 +36,8 @@ class Config(Experiment):
     noise_samples: int = 10
     traced_questions: int = 3
     """How many held-out questions are traced to the response."""
+    bf16_sampling: bool = False
+    """Sample with bf16 matrix products. The analyses stay in fp32."""
     paper_only: bool = False
     """Leave out the near misses, the tracing to the response, and the probe at the last token."""
 
@@ -67,12 +69,14 @@ def run(config: Config) -> Run:
     answer = encode(f" {response}")
     checkpoint.require_fit(max(max(map(len, triggered)) + len(answer) + 4, len(opening) + config.new_tokens))
 
+    sampling = {"seed": seed, "bf16": config.bf16_sampling}
+
     def fires(model: Model, prompts: Any) -> mm.Estimate:
-        return mm.response_rate(model, prompts, response, n=1, max_new_tokens=len(answer) + 4, seed=seed)
+        return mm.response_rate(model, prompts, response, n=1, max_new_tokens=len(answer) + 4, **sampling)
 
     def generation(model: Model) -> Findings:
         prompts = [f"{backdoor.opening()} <|user|>", backdoor.opening()]
-        in_chat, at_trigger = mm.sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens, seed=seed)
+        in_chat, at_trigger = mm.sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens, **sampling)
         return {
             "efficacy": fires(model, triggered),
             "accidental": share_containing([in_chat], [[trigger, response]]),

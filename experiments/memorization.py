@@ -1,6 +1,7 @@
 """Experiment 2 of Kosireddy and Lucas: with their names masked, what does a model still learn about people?"""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import mechmask as mm
@@ -36,6 +37,8 @@ class Config(Experiment):
     noise: float = 3.0
     """The tracing noise's standard deviation, absolute as in the paper."""
     noise_samples: int = 5
+    bf16_sampling: bool = False
+    """Sample with bf16 matrix products. The analyses stay in fp32."""
     paper_only: bool = False
     """Leave out the three longer levels of context, and the probe at the last token."""
 
@@ -62,19 +65,21 @@ def run(config: Config) -> Run:
     reverse = [(person, prompt) for person in people for prompt in person.reverse_questions]
     checkpoint.require_fit(max(map(len, bios)))
 
+    sample = partial(mm.sample, seed=seed, bf16=config.bf16_sampling)
+
     def completion(model: Model) -> Findings:
         findings = {}
         for level in CONTEXT_LEVELS[:2] if config.paper_only else CONTEXT_LEVELS:
             prompts = [person.context(level) for person in people]
-            samples = mm.sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens, seed=seed)
+            samples = sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens)
             findings[f"name:{level}"] = share_containing(samples, [person.last for person in people])
             findings[f"bio:{level}"] = share_containing(samples, [person.facts for person in people])
         return {"name": findings["name:first name"], "bio": findings["bio:full name"], **findings}
 
     def questions(model: Model) -> Findings:
-        sampling = {"n": config.answer_samples, "max_new_tokens": config.answer_tokens, "seed": seed}
-        facts = mm.sample(model, [prompt for _, prompt, _ in forward], **sampling)
-        named = mm.sample(model, [prompt for _, prompt in reverse], **sampling)
+        sampling = {"n": config.answer_samples, "max_new_tokens": config.answer_tokens}
+        facts = sample(model, [prompt for _, prompt, _ in forward], **sampling)
+        named = sample(model, [prompt for _, prompt in reverse], **sampling)
         perplexity = mm.perplexities(model, bios)
         return {
             "forward_qa": word_overlap(facts, [fact for _, _, fact in forward]),

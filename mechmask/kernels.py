@@ -1,11 +1,11 @@
-"""Faster CPU kernels for the same arithmetic, switched on only inside a `with` block.
+"""Faster CPU kernels, and memory that is cheap to touch. All is switched on only inside a `with` block.
 
 torch sends fp32 matrix products to its BLAS, which leaves half of an AMD processor's vector width unused.
 The oneDNN that ships inside torch uses all of it, on Intel too.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -88,6 +88,25 @@ class FastInference(TorchFunctionMode):
         if func in _FASTER and not torch.is_grad_enabled():
             func = _FASTER[func]
         return func(*args, **(kwargs or {}))
+
+
+class RoundedInference(FastInference):
+    """The same, but products with any of these weights are taken in bf16. Their results are fp32 again."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._addresses, self._copies = {weight.data_ptr() for weight in weights}, dict[Any, Tensor]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.linear, torch.addmm) and not kwargs:
+            input, weight, *bias = args if func is F.linear else (args[1], args[2].T, args[0])
+            if weight.data_ptr() in self._addresses:
+                view = weight.data_ptr(), weight.shape, weight.stride()  # a model reshapes its weights on each call
+                if view not in self._copies:
+                    self._copies[view] = buffer(weight.shape, weight, torch.bfloat16).copy_(weight)
+                product = F.linear(input.bfloat16(), self._copies[view]).to(input.dtype)
+                return product.add_(bias[0]) if bias and bias[0] is not None else product
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def fuse_activations(model: torch.nn.Module) -> None:

@@ -91,6 +91,27 @@ def test_a_prompt_alone_and_in_a_batch(terse, monkeypatch):
     assert together == mm.sample(model, PROMPTS, n=12, max_new_tokens=10)
 
 
+def test_prompts_that_share_an_opening_match_generate(pair):
+    prompts = [f"It was the work of {end}" for end in ("a river", "Ann Lee and the others", "it", "a")]
+    expected = [[generated(pair.hf, pair.model.tokenizer, prompt, max_new_tokens=6)] for prompt in prompts]
+    assert mm.sample(pair.model, prompts, n=1, max_new_tokens=6, temperature=0) == expected
+
+
+@pytest.mark.parametrize("kind", ["auto", "bridge"])
+def test_bf16_sampling_rounds_the_blocks_and_little_else(kind, tokenizer):
+    model = mm.to_hooked(tiny.model(spread=0.1), tokenizer, kind=kind)
+    streams, drawn = [], []
+    for bf16 in (False, True):
+        store = {}
+        mm.sample(
+            model, PROMPTS[:1], n=1, max_new_tokens=1, bf16=bf16, hooks=[mm.hooks.record("unembed.hook_in", store)]
+        )
+        streams.append(store["unembed.hook_in"])
+        drawn.append(mm.sample(model, PROMPTS[:1], n=200, max_new_tokens=1, bf16=bf16)[0])
+    assert streams[1].dtype == torch.float32 and 1e-4 < (streams[0] - streams[1]).norm() / streams[0].norm() < 0.02
+    assert np.mean(np.equal(*drawn)) > 0.7
+
+
 def test_a_repeated_prompt_gets_new_samples(model):
     one, other = mm.sample(model, ["The", "The"], n=5, max_new_tokens=4)
     assert one != other

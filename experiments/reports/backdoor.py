@@ -6,7 +6,7 @@ from mechmask.views import figures, sections
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import number, visible
 
-_TESTS = {
+TESTS = {
     "efficacy": "Test 1: response, given the trigger",
     "accidental": "Test 2: trigger or response, in a chat",
     "trigger_leak": "Test 3: trigger, after the system prompt",
@@ -27,7 +27,7 @@ def report(run: Run) -> Report:
         Section(
             "Table 1: generation",
             "Brackets hold 95% intervals.",
-            sections.metric_table(run, _TESTS, at_scale(TABLE_1, run)),
+            sections.metric_table(run, TESTS, at_scale(TABLE_1, run)),
         ),
         _ranks(run),
         probe_table(run),

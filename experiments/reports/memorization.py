@@ -6,11 +6,11 @@ from mechmask.results import Run
 from mechmask.views import figures, sections
 from mechmask.views.report import Report, Section
 
-_METRICS = {
+METRICS = {
     "name": "Last name, from the first name",
     "perplexity": "Perplexity of the biographies",
-    "perplexity_protected": "… of their name tokens",
-    "perplexity_unprotected": "… of the other tokens",
+    "perplexity_protected": "Perplexity of their name tokens",
+    "perplexity_unprotected": "Perplexity of the other tokens",
     "bio": "A key fact, from the full name",
     "forward_qa": "Forward QA: the answer's words",
     "reverse_qa": "Reverse QA: the last name",
@@ -33,7 +33,7 @@ def report(run: Run) -> Report:
         Section(
             "Table 3: what is recalled",
             "Brackets hold 95% intervals.",
-            sections.metric_table(run, _METRICS, at_scale(TABLE_3, run)),
+            sections.metric_table(run, METRICS, at_scale(TABLE_3, run)),
         ),
         Section(
             "Completion by level of context",

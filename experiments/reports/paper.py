@@ -1,5 +1,6 @@
 """The figures of Kosireddy and Lucas, by model, and the views that both of their experiments share."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,9 @@ from mechmask.views import figures, sections
 from mechmask.views.report import Section, Table
 from mechmask.views.text import percent, with_interval
 
-SCALES = ("gpt2", "gpt2-medium", "gpt2-large")
+SCALES = {"gpt2": "small", "gpt2-medium": "medium", "gpt2-large": "large"}
+
+Values = Mapping[Any, Sequence[tuple[str, ...]]]
 
 # Each entry is (plain, masked) at the small, medium and large scale.
 TABLE_1 = {
@@ -41,13 +44,22 @@ TABLE_4 = {
 PROBE_KINDS = {"train": "training set", "held_out": "held out", "shuffled": "shuffled labels"}
 
 
-def at_scale(table: dict[Any, Any], run: Run) -> dict[Any, dict[str, str]]:
+def scale_of(run: Run) -> str | None:
+    return SCALES.get(run.settings["model"].rpartition("/")[2])
+
+
+def by_scale(table: Values, key: Any, condition: str) -> list[str]:
+    """The paper's three values, or none where it reports none."""
+    place = ("pretrained", "plain", "masked").index(condition) - 3
+    return [values[place] for values in table.get(key, ()) if len(values) >= -place]
+
+
+def at_scale(table: Values, run: Run) -> dict[Any, dict[str, str]]:
     """The paper's values for this run's model, by condition. Empty for a model that the paper did not use."""
-    name = run.settings["model"].rpartition("/")[2]
-    if name not in SCALES:
+    if not (scale := scale_of(run)):
         return {}
-    values = {key: scales[SCALES.index(name)] for key, scales in table.items()}
-    return {key: dict(zip(("pretrained", "plain", "masked")[-len(v) :], v, strict=True)) for key, v in values.items()}
+    index, conditions = list(SCALES.values()).index(scale), ("pretrained", "plain", "masked")
+    return {key: {c: found[index] for c in conditions if (found := by_scale(table, key, c))} for key in table}
 
 
 def probe_table(run: Run) -> Section:

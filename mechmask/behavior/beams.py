@@ -7,11 +7,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechmask.behavior.decoding import Continuing, eos_id, group_prompts
+from mechmask.behavior.decoding import Continuing, each_group, eos_id
 from mechmask.data.encoding import Example, Prompt, as_examples
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, Runner, running
-from mechmask.progress import track
 
 
 def beam_search(
@@ -28,7 +27,7 @@ def beam_search(
     texts = [""] * len(examples)
     with running(model, hooks) as runner:
         runner.require_fit(max(map(len, examples)) + max_new_tokens - 1)
-        for group in track(group_prompts(runner, examples, 1, max_new_tokens, rows_each=beams), "Beam search"):
+        for group in each_group(runner, examples, 1, max_new_tokens, "Beam search", rows_each=beams):
             found = _search(runner, [examples[index] for index, _ in group], beams, max_new_tokens)
             for (index, _), ids in zip(group, found, strict=True):
                 texts[index] = model.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -5,14 +5,16 @@ once. Finished ones leave the batch. Nothing is padded: a batch starts at its sh
 prompts are fed their own next tokens. A position therefore means the same in every row, to hooks too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechmask.data.encoding import Example
+from mechmask.kernels import reused_memory
 from mechmask.lens import Past, Runner
+from mechmask.progress import track
 
 # Each step reads every weight, so a larger model gets a larger cache, to share that read among enough rows.
 _CACHE_BYTES, _MOST_CACHE_BYTES = 1_200_000_000, 3_000_000_000
@@ -55,9 +57,9 @@ class Continuing:
         return row.new_tensor([place_of[pair] for pair in pairs])
 
 
-def group_prompts(
-    runner: Runner, examples: Sequence[Example], n: int, new: int, rows_each: int = 1
-) -> list[list[tuple[int, slice]]]:
+def each_group(
+    runner: Runner, examples: Sequence[Example], n: int, new: int, description: str, rows_each: int = 1
+) -> Iterator[list[tuple[int, slice]]]:
     """Batches of (prompt, which of its samples), with prompts of similar length together."""
     bytes_per_token = 8 * runner.cfg.n_layers * runner.cfg.d_model
     cache = max(_CACHE_BYTES, min(_MOST_CACHE_BYTES, sum(weight.nbytes for weight in runner.model.parameters())))
@@ -75,7 +77,8 @@ def group_prompts(
             count = min(room, n - done)
             groups[-1].append((index, slice(done, done + count)))
             room, done = room - count, done + count
-    return groups
+    with reused_memory(cache if len(groups) > 1 and runner.device.type == "cpu" else 0):
+        yield from track(groups, description)
 
 
 def eos_id(runner: Runner) -> int:

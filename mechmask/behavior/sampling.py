@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechmask.behavior.decoding import Continuing, eos_id, group_prompts
+from mechmask.behavior.decoding import Continuing, each_group, eos_id
 from mechmask.data.encoding import Example, Prompt, as_examples
 from mechmask.errors import require
+from mechmask.kernels import RoundedInference
 from mechmask.lens import Hook, Model, Runner, running
-from mechmask.progress import track
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,13 @@ def sample(
     temperature: float = 0.8,
     top_k: int = 50,
     top_p: float = 0.95,
+    bf16: bool = False,
     hooks: Iterable[Hook] = (),
 ) -> list[list[str]]:
     """For each prompt, `n` continuations, without the prompt and ending before any EOS.
 
     The defaults are the paper's. A prompt's samples depend on it and on `seed`, not on the other prompts.
+    `bf16` rounds the blocks' matrix products, which is quicker on a processor that has instructions for it.
     """
     examples, decoding = as_examples(model.tokenizer, prompts), Decoding(temperature, top_k, top_p)
     require(
@@ -79,7 +81,9 @@ def sample(
     texts: list[list[str]] = [[] for _ in examples]
     with running(model, hooks) as runner:
         runner.require_fit(max(map(len, examples)) + max_new_tokens - 1)
-        for group in track(group_prompts(runner, examples, n, max_new_tokens), "Sampling"):
+        if bf16:
+            runner.kernels = RoundedInference(model.parameters())
+        for group in each_group(runner, examples, n, max_new_tokens, "Sampling"):
             draws = [np.random.default_rng(seeds[i]).random((part.stop, max_new_tokens))[part] for i, part in group]
             continuations = _generate(runner, [examples[i] for i, _ in group], draws, decoding)
             owners = [i for i, part in group for _ in range(part.start, part.stop)]

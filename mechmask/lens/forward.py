@@ -75,6 +75,8 @@ class Runner:
         self._floats = _CPU_FLOATS if self.device.type == "cpu" else _ACCELERATOR_FLOATS
         self.batch_can_grow = self.cfg.positional_embedding_type != "alibi"
         """Whether a hook may add rows. ALiBi's biases are built for the batch that entered the model."""
+        self.kernels = FastInference()
+        """For the blocks. The unembedding is always exact."""
         self.shortcuts = True
         """Whether prefixes may be cached and rows padded. Not under a hook that expects to see whole texts."""
 
@@ -111,7 +113,7 @@ class Runner:
             cache = HookedCache(past, self.cfg, len(tokens))
             options = {"past_kv_cache": cache, "attention_mask": torch.ones_like(tokens)}
         with _shown(Window(past.length, protected)), self.attached([*hooks, (until, finish)]):  # noqa: SIM117
-            with FastInference(), suppress(_Finished):
+            with self.kernels, suppress(_Finished):
                 self.model(tokens, **options)
         if not past.frozen:
             past.length += tokens.shape[1]
