@@ -30,7 +30,7 @@ QUESTIONS ?= ../shared/data/truthfulqa/TruthfulQA.csv
 RUNS := $(addprefix backdoor-,small-0 small-1 small-2 medium-0 large-0) \
         $(addprefix memorization-,small-1 small-2 medium-0 large-0)
 backdoor := --data $(QUESTIONS) --rows 240
-memorization := --samples 3 --answer-samples 1 --noise-samples 1
+memorization := --samples 3 --answer-samples 1 --noise-samples 1 --traced-people 40
 part = $(word $1,$(subst -, ,$*))
 
 replication: install $(RUNS:%=figures/scales/%/results.json)

@@ -37,6 +37,8 @@ class Config(Experiment):
     noise: float = 3.0
     """The tracing noise's standard deviation, absolute as in the paper."""
     noise_samples: int = 5
+    traced_people: int | None = None
+    """Trace only this many of the names."""
     bf16_sampling: bool = False
     """Sample with bf16 matrix products. The analyses stay in fp32."""
     paper_only: bool = False
@@ -48,7 +50,7 @@ PRESETS = {"paper": Config(), "quick": Config(people=10, samples=3, new_tokens=3
 
 def run(config: Config) -> Run:
     counts = (config.samples, config.new_tokens, config.answer_samples, config.answer_tokens, config.noise_samples)
-    require(min(counts) > 0, "counts must be 1 or more")
+    require(min(counts) > 0 and (config.traced_people is None or config.traced_people > 0), "counts must be 1 or more")
     checkpoint, seed = Checkpoint.open(config.model), config.recipe.seed
     if config.data:
         people = read_people(config.data)
@@ -90,7 +92,7 @@ def run(config: Config) -> Run:
 
     def insides(model: Model) -> Findings:
         prompts, who = [prompt for _, prompt, _ in forward], [person.name for person, _, _ in forward]
-        names = [encode(person.name) for person in people]
+        names = [encode(person.name) for person in people[: config.traced_people]]
         noise = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples, "seed": seed}
         findings = {
             "probe": mm.probe_layers(model, prompts, who, at="protected", seed=seed),
