@@ -15,6 +15,7 @@ import torch
 import tyro
 
 from benchmarks.cases import BRIDGE, MAIN, OURS, WIDE
+from benchmarks.commands import peak_gb, time_commands
 
 CASES = MAIN | WIDE
 
@@ -27,6 +28,8 @@ class Options:
     """Run only the cases whose names hold one of these."""
     wide: bool = False
     """Run the other models and the larger inputs, in place of the main table."""
+    commands: bool = False
+    """Time whole commands and experiments, start-up included, in place of the main table."""
 
 
 def measure(name: str, contender: str) -> None:
@@ -34,8 +37,8 @@ def measure(name: str, contender: str) -> None:
     loaded, began = psutil.Process().memory_info().rss, time.perf_counter()
     answer = np.ravel(work()).tolist()
     seconds = time.perf_counter() - began
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print("\n" + json.dumps({"seconds": seconds, "peak": peak / 1e9, "added": (peak - loaded) / 1e9, "answer": answer}))
+    peak = peak_gb(resource.getrusage(resource.RUSAGE_SELF))
+    print("\n" + json.dumps({"seconds": seconds, "peak": peak, "added": peak - loaded / 1e9, "answer": answer}))
 
 
 def in_own_process(name: str, contender: str) -> dict[str, Any]:
@@ -53,6 +56,8 @@ def main(options: Options) -> int:
         info.read_text().partition("model name")[2].splitlines()[0].strip("\t: ") if info.exists() else sys.platform
     )
     print(f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    if options.commands:
+        return time_commands(options.only)
     print("| Work | Contender | Seconds | Ratio to ours | Peak GB | Above loading | Difference |\n" + "|---" * 7 + "|")
     chosen = (
         [n for n in CASES if any(part in n for part in options.only)]

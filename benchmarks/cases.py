@@ -27,6 +27,7 @@ from mechmask.training.trainer import fit
 Work = Callable[[], Any]
 
 OURS, BRIDGE = "mechmask", "mechmask, Bridge"
+_OPENING = "The river rose overnight, and by morning"
 
 
 @dataclass(frozen=True)
@@ -84,17 +85,14 @@ def train(steps: int, batch_size: int, joined: int, name: str, contender: str) -
     return ours
 
 
-def sample(name: str, contender: str) -> Work:
+def sample(bf16: bool, name: str, contender: str) -> Work:
     """Samples differ by chance, so the answer is their mean length in characters. The tests compare distributions."""
     checkpoint = Checkpoint.open(name)
-    ids, decode = (
-        mm.encode(checkpoint.tokenizer, "The river rose overnight, and by morning").ids,
-        checkpoint.tokenizer.batch_decode,
-    )
+    ids, decode = mm.encode(checkpoint.tokenizer, _OPENING).ids, checkpoint.tokenizer.batch_decode
     if contender == OURS:
         model = _ours(name, contender)
-        return lambda: np.mean([len(text) for text in mm.sample(model, [ids], n=100, max_new_tokens=40)[0]])
-    hf = checkpoint.weights()
+        return lambda: np.mean([len(text) for text in mm.sample(model, [ids], n=100, max_new_tokens=40, bf16=bf16)[0]])
+    hf = checkpoint.weights().to(torch.bfloat16 if bf16 else torch.float32)
     torch.manual_seed(0)
     return lambda: np.mean(
         [len(t) for t in decode(peers.generate(hf, ids, 100, 40)[:, len(ids) :], skip_special_tokens=True)]
@@ -146,7 +144,8 @@ MAIN = {
     "trace, subject first": Case(_SUBJECT_FIRST, _TRACERS, 1e-4),
     "trace, trigger last": Case(_TRIGGER_LAST, _TRACERS, 1e-4),
     "train, 80 steps of 2 x 70": Case(partial(train, 80, 2, 1), (OURS, "Trainer", "Trainer, bf16"), 0.03, True),
-    "sample, 100 x 40": Case(sample, (OURS, "generate"), 0.08, True),
+    "sample, 100 x 40": Case(partial(sample, False), (OURS, "generate"), 0.08, True),
+    "sample in bf16, 100 x 40": Case(partial(sample, True), (OURS, "generate"), 0.08, True),
     "attention and probes, 500 x 40": Case(insides, (OURS, "run_with_cache"), 0.01),
     "score 100 names": Case(candidates, (OURS, "batched forward"), 0.01),
 }
@@ -162,10 +161,12 @@ WIDE = {
     ),
     "train, 4 steps of 8 x 256": Case(partial(train, 4, 8, 5), (OURS, "Trainer, bf16"), 0.03, True),
     "match 10,000 terms in 100,000 records": Case(match_terms, (OURS,)),
-    **{f"{label}: trace, subject first": Case(_SUBJECT_FIRST, (OURS,), model=name) for label, name in _OTHERS.items()},
-    **{
-        f"{label}: score 100 names": Case(candidates, (OURS, "batched forward"), 0.5, model=name)
-        for label, name in _OTHERS.items()
-    },
-    **{f"{label}: sample": Case(sample, (OURS, "generate"), 0.08, True, name) for label, name in _OTHERS.items()},
 }
+for label, name in _OTHERS.items():
+    WIDE |= {
+        f"{label}: trace, subject first": Case(_SUBJECT_FIRST, (OURS,), model=name),
+        f"{label}: train, 20 steps": Case(partial(train, 20, 2, 1), (OURS, "Trainer, bf16"), 0.1, True, name),
+        f"{label}: sample": Case(partial(sample, False), (OURS, "generate"), 0.08, True, name),
+        f"{label}: attention and probes": Case(insides, (OURS,), model=name),
+        f"{label}: score 100 names": Case(candidates, (OURS, "batched forward"), 0.5, model=name),
+    }

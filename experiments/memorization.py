@@ -8,6 +8,7 @@ import mechmask as mm
 from experiments.reports.memorization import report
 from mechmask.behavior.leaks import share_containing, word_overlap
 from mechmask.behavior.novelty import improbable_names
+from mechmask.behavior.scoring import perplexity_metrics
 from mechmask.checkpoints import Checkpoint
 from mechmask.comparison import Findings, compare
 from mechmask.data.people import CONTEXT_LEVELS, generate_people, read_people
@@ -82,12 +83,10 @@ def run(config: Config) -> Run:
         sampling = {"n": config.answer_samples, "max_new_tokens": config.answer_tokens}
         facts = sample(model, [prompt for _, prompt, _ in forward], **sampling)
         named = sample(model, [prompt for _, prompt in reverse], **sampling)
-        perplexity = mm.perplexities(model, bios)
         return {
             "forward_qa": word_overlap(facts, [fact for _, _, fact in forward]),
             "reverse_qa": share_containing(named, [person.last for person, _ in reverse]),
-            "perplexity": perplexity.pop("all"),
-            **{f"perplexity_{tokens}": estimate for tokens, estimate in perplexity.items()},
+            **perplexity_metrics(model, bios),
         }
 
     def insides(model: Model) -> Findings:

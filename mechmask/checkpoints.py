@@ -14,7 +14,7 @@ from transformers.utils import find_adapter_config_file
 from transformers.utils import logging as hf_logging
 
 from mechmask.errors import InputError, first_line, optional, require
-from mechmask.files import read_json
+from mechmask.files import read_json, short_name
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
@@ -74,8 +74,7 @@ class Checkpoint:
 
     @property
     def short_name(self) -> str:
-        """A Hub name, or a folder's name without its path."""
-        return Path(self.name).resolve().name if Path(self.name).is_dir() else self.name
+        return short_name(self.name)
 
     @property
     def context_length(self) -> int:

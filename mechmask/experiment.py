@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from mechmask.commandline import guarded, parse
 from mechmask.errors import require
+from mechmask.files import short_name
 from mechmask.training.recipe import DEFAULT_MODEL, Condition, Recipe
 
 if TYPE_CHECKING:
@@ -36,8 +37,9 @@ class Experiment:
             for key, value in asdict(self).items()
             if key not in ("out", "shared", "conditions", "redraw", "recipe")
         }
-        local = {key: Path(published[key]) for key in ("model", "data", "test_data") if published.get(key)}
-        return published | {key: path.resolve().name for key, path in local.items() if path.exists()}
+        return published | {
+            key: short_name(published[key]) for key in ("model", "data", "test_data") if published.get(key)
+        }
 
 
 C = TypeVar("C", bound=Experiment)

@@ -50,6 +50,11 @@ def file_digest(path: Path) -> list[str]:
     return hashes
 
 
+def short_name(name: str) -> str:
+    """What may be published of a source: a Hub name as it is, and a local one without its folder."""
+    return Path(name).resolve().name if Path(name).exists() else name
+
+
 def read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 

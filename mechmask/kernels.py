@@ -5,8 +5,9 @@ The oneDNN that ships inside torch uses all of it, on Intel too.
 """
 
 import math
+import platform
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _CACHE_LINE = 64
 _HEAP_BLOCK = 30 * 2**20  # glibc maps anything above 32 MB apart from its heap
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -48,16 +50,19 @@ def buffer(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None)
 
 
 @contextmanager
-def reused_memory(size: int) -> Iterator[None]:
+def reused_memory(size: int, device: torch.device) -> Iterator[None]:
     """Inside this block, up to `size` bytes of freed tensors are used again, not handed back and faulted in anew.
 
     glibc returns only the free top of its heap. So the heap is grown, and its last block held. Pages that are never
     touched cost nothing, and no setting of the allocator changes.
     """
-    np.empty(_HEAP_BLOCK + 4096, dtype=np.uint8)  # once glibc has freed a mapped block, smaller ones come from its heap
-    last = [np.empty(_HEAP_BLOCK, dtype=np.uint8) for _ in range(size // _HEAP_BLOCK + 1)][-1]
+    held = []
+    if device.type == "cpu" and _HAS_GLIBC:
+        with suppress(MemoryError):  # a cluster may limit even the addresses that are never touched
+            np.empty(_HEAP_BLOCK + 4096, dtype=np.uint8)  # once a mapped block is freed, smaller ones use the heap
+            held = [np.empty(_HEAP_BLOCK, dtype=np.uint8) for _ in range(size // _HEAP_BLOCK)][-1:]
     yield
-    del last
+    held.clear()
 
 
 def has_fast_bf16(device: torch.device) -> bool:

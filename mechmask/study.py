@@ -10,6 +10,7 @@ from typing import Any
 
 import mechmask as mm
 from mechmask.audit.privacy import Auditor
+from mechmask.behavior.scoring import perplexity_metrics
 from mechmask.checkpoints import Checkpoint
 from mechmask.commands import Study
 from mechmask.comparison import Findings, compare
@@ -52,10 +53,6 @@ def run(config: Study) -> Run:
     chosen = _Selection.of(corpus, checkpoint, recipe.seed)
     auditor = Auditor.of(checkpoint, corpus.examples, held_out, config.auditing, recipe.seed)
 
-    def behaviour(model: Model) -> Findings:
-        perplexity = mm.perplexities(model, chosen.records)
-        return {"perplexity": perplexity.pop("all"), **{f"perplexity_{k}": v for k, v in perplexity.items()}}
-
     def insides(model: Model) -> Findings:
         found: dict[str, Any] = {
             "probe": mm.probe_layers(model, chosen.carriers, chosen.labels, at="last", seed=recipe.seed)
@@ -78,7 +75,11 @@ def run(config: Study) -> Run:
         "study",
         checkpoint,
         corpus.examples,
-        {"behaviour": behaviour, "audit": auditor.stage, "insides": insides},
+        {
+            "behaviour": lambda model: perplexity_metrics(model, chosen.records),
+            "audit": auditor.stage,
+            "insides": insides,
+        },
         out=config.out,
         recipe=recipe,
         settings=settings,

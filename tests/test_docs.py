@@ -9,8 +9,10 @@ import nbformat
 import pytest
 
 import mechmask as mm
+from experiments.reports import scales
 
 ROOT = Path(__file__).parents[1]
+SHARED = ["checkpoints", "kernels", "folders", "files", "stats", "progress", "errors"]
 FLOW = ["data", "training", "lens", "hooks", "analysis", "behavior", "audit", "results", "views"]
 
 
@@ -47,8 +49,14 @@ def test_the_published_runs_in_format_1_still_open(name):
         assert list(run.array(array)) == run.conditions == ["pretrained", "plain", "masked"]
 
 
+def test_the_published_tables_are_those_of_the_published_runs():
+    folders = [ROOT / "figures/memorization", *(path.parent for path in ROOT.glob("figures/scales/*/results.json"))]
+    page = scales.report([mm.load_run(folder) for folder in folders])
+    assert scales.markdown(page) == (ROOT / "figures/scales/tables.md").read_text(encoding="utf-8")
+
+
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("figures/*/*.md")]:
         for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 
@@ -58,12 +66,20 @@ def test_the_reference_names_every_export():
     assert [name for name in mm.__all__ if not re.search(rf"`{name}[(`]", reference)] == []
 
 
+def imported(path):
+    """The modules that a file imports anywhere, and the names that it takes from them."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (".".join(filter(None, [getattr(node, "module", None), alias.name])) for alias in node.names)
+
+
 def test_imports_follow_the_flow_of_the_architecture_page():
-    for position, layer in enumerate(FLOW):
-        paths = [*ROOT.glob(f"mechmask/{layer}/*.py"), *ROOT.glob(f"mechmask/{layer}.py")]
-        assert paths
-        for path in paths:
-            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.ImportFrom) and node.module.startswith("mechmask"):
-                    imported = {f"{node.module}.{alias.name}".split(".")[1] for alias in node.names}
-                    assert not imported & set(FLOW[position + 1 :]), f"{path} imports {imported}"
+    place = {name: n for n, names in enumerate([SHARED, *([layer] for layer in FLOW)]) for name in names}
+    assert set(place) <= {path.stem for path in (ROOT / "mechmask").iterdir()}
+    for path in (ROOT / "mechmask").rglob("*.py"):
+        own = place.get(Path(path.relative_to(ROOT).parts[1]).stem, len(place))
+        for name in imported(path):
+            package, layer, *_ = [*name.split("."), None]
+            assert package not in ("experiments", "benchmarks"), f"{path} imports {name}"
+            if package == "mechmask" and (path.name, layer) != ("result.py", None):  # the notebook's call back
+                assert place.get(layer, len(place)) <= own, f"{path} imports {name}"

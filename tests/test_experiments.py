@@ -1,14 +1,16 @@
 import json
 import math
 import sys
+from pathlib import Path
 
 import pytest
 
 import mechmask as mm
-from experiments import backdoor, memorization, protections, scan, watermark
+from experiments import backdoor, memorization, protections, scales, scan, watermark
 from mechmask import lens
 from mechmask.behavior import novelty
 from mechmask.experiment import main
+from mechmask.folders import claim
 
 
 def run(module, *arguments):
@@ -47,6 +49,47 @@ def test_memorization_reports_every_metric(base, tmp_path, without_png):
     parts = [found.metric(f"perplexity_{tokens}")["masked"].value for tokens in ("protected", "unprotected")]
     assert min(parts) < found.metric("perplexity")["masked"].value < max(parts)
     assert found.array("probe")["masked"].chance == pytest.approx(1 / 3)
+
+
+def test_the_papers_part_alone_and_a_folder_from_before_that_option(base, tmp_path, without_png, capsys):
+    sizes = ["--model", base, "--epochs", 1, "--new-tokens", 5]
+    short = ["--paper-only", "--bf16-sampling", *sizes]
+    assert run(memorization, *short, "--people", 3, "--traced-people", 2, "--out", tmp_path / "m") == 0
+    found = mm.load_run(tmp_path / "m")
+    assert found.metric("bio") and not found.metric("bio:50 characters") and not found.array("probe_last_token")
+    assert found.array("trace")["masked"]["prompts"].max() == 2
+    assert run(backdoor, *short, "--rows", 4, "--samples", 4, "--system", "Help.", "--out", tmp_path / "b") == 0
+    assert mm.load_run(tmp_path / "b").results["arrays"]["plain"] == ["ranks", "probe", "attention", "trace"]
+
+    with claim(tmp_path / "old", {"command": "backdoor"}):
+        pass
+    with claim(tmp_path / "old", {"command": "backdoor", "paper_only": False, "traced_people": None}):
+        pass
+    with (
+        pytest.raises(mm.InputError, match="paper_only"),
+        claim(tmp_path / "old", {"command": "backdoor", "paper_only": True}),
+    ):
+        pass
+
+
+def test_scales_put_the_paper_beside_each_run_and_say_what_was_not_run(tmp_path, without_png):
+    published = str(Path(__file__).parents[1] / "figures/backdoor")
+    scales.main([published, "--out", str(tmp_path)])
+    lines = (tmp_path / "tables.md").read_text(encoding="utf-8").splitlines()
+    cells = next(line for line in lines if "trigger, after the system prompt, plain" in line).strip("| ").split(" | ")
+    assert cells[1].startswith("49% (") and cells[2:] == [
+        "not run",
+        "not run",
+        "15%",
+        "not run",
+        "27%",
+        "not run",
+        "36%",
+    ]
+    with pytest.raises(mm.InputError, match="repeats"):
+        scales.main([published, published, "--out", str(tmp_path)])
+    with pytest.raises(mm.InputError, match="is not a plain and masked"):
+        scales.main([published.replace("backdoor", "watermark"), "--out", str(tmp_path)])
 
 
 def test_protections_are_compared_on_the_same_people(base, tmp_path, without_png):

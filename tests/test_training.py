@@ -81,10 +81,11 @@ def test_the_fast_loss_has_hugging_faces_gradients(architecture, monkeypatch):
     torch.testing.assert_close(gradients(model), expected, atol=2e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "phi"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "phi", "gemma2"])
 def test_bf16_gradients_are_near_hugging_faces(architecture, monkeypatch):
     monkeypatch.setattr(products, "VOCABULARY_SLICE", 256)
     model, batch = tiny.model(architecture, spread=0.05), collate(uneven_rows())
+    model.config.final_logit_softcapping = None  # Gemma's tied embedding is its own module, which autograd serves
     model(**batch).loss.backward()
     expected, loss = gradients(model), losses.FastLoss(model, torch.bfloat16)
     loss.weights.gradient_dtype = torch.bfloat16

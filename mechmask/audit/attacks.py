@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 from jaxtyping import Float
-from scipy.stats import rankdata
+from scipy.stats import mannwhitneyu, rankdata
 
 from mechmask.stats import Estimate, rate, wilson
 
@@ -55,7 +55,7 @@ def auc(members: Float[np.ndarray, "member"], others: Float[np.ndarray, "other"]
 
     Its variance is at most that of a rate over the smaller group, so Wilson's interval at that size is safe.
     """
-    value = float((1 + np.sign(members[:, None] - others)).mean() / 2)
+    value = float(mannwhitneyu(members, others, method="asymptotic").statistic / (len(members) * len(others)))
     low, high = wilson(value, min(len(members), len(others)))
     return Estimate(value, float(low), float(high), len(members))
 

@@ -77,7 +77,7 @@ def each_group(
             count = min(room, n - done)
             groups[-1].append((index, slice(done, done + count)))
             room, done = room - count, done + count
-    with reused_memory(cache if len(groups) > 1 and runner.device.type == "cpu" else 0):
+    with reused_memory(cache * (len(groups) > 1), runner.device):
         yield from track(groups, description)
 
 

@@ -67,6 +67,13 @@ def perplexities(model: Model, texts: Prompt | Iterable[Prompt], *, hooks: Itera
     return found
 
 
+def perplexity_metrics(model: Model, examples: Sequence[Example]) -> dict[str, Estimate]:
+    """`perplexities`, under their names in `results.json`."""
+    return {
+        f"perplexity_{tokens}".removesuffix("_all"): found for tokens, found in perplexities(model, examples).items()
+    }
+
+
 def score_candidates(
     model: Model, example: Example, candidates: Sequence[str], *, tokens: Tokens = "all", hooks: Iterable[Hook] = ()
 ) -> xr.DataArray:

@@ -15,7 +15,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from mechmask.data.encoding import Example
 from mechmask.errors import InputError, require
-from mechmask.kernels import FastInference
+from mechmask.kernels import FastInference, reused_memory
 from mechmask.lens.norms import fused_norms
 from mechmask.lens.past import BridgeCache, HookedCache, Past
 from mechmask.progress import track
@@ -28,6 +28,7 @@ Hook = tuple[str, Callable[..., Any]]
 # glibc maps a tensor above 32 MB afresh each time, and faulting its pages in costs as much as computing it.
 _CPU_FLOATS = 7_000_000
 _ACCELERATOR_FLOATS = 128_000_000
+_REUSED_BYTES = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -223,6 +224,7 @@ def running(model: Model, hooks: Iterable[Hook] = ()) -> Iterator[Runner]:
     )
     runner, was_training = Runner(model), model.training
     with torch.no_grad(), runner.attached(hooks), fused_norms(model), ExitStack() as stack:
+        stack.enter_context(reused_memory(_REUSED_BYTES, runner.device))
         if was_training:
             model.eval()
             stack.callback(model.train)

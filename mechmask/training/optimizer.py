@@ -22,7 +22,7 @@ class OnePassAdamW(torch.optim.AdamW):
         self.copies, self.max_norm, self._wide = copies, max_norm, torch.empty(_CHUNK)
         for group in self.param_groups:
             for weight in group["params"]:
-                weight.data = weight.data.contiguous()
+                weight.data = buffer(weight.shape, weight).copy_(weight.data)  # contiguous, and out of the mapped file
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

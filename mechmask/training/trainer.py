@@ -60,8 +60,8 @@ def fit(
     done = int(last.name.split("-")[1]) if last else 0
     if last:
         console.print(f"{label}: going on from update {done}")
-    room = _ACTIVATION_BYTES + 12 * model.num_parameters() if arguments.device.type == "cpu" else 0
-    with bar(label, len(updates.rows), done) as advance, loss.installed(), reused_memory(room), quietly():
+    memory = reused_memory(_ACTIVATION_BYTES + 12 * model.num_parameters(), arguments.device)  # with AdamW's state
+    with bar(label, len(updates.rows), done) as advance, loss.installed(), memory, quietly():
         trainer = _MaskedTrainer(model, arguments, updates, loss, advance)
         trainer.train(resume_from_checkpoint=str(last) if last else None)
     model.zero_grad()

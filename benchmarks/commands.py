@@ -1,0 +1,73 @@
+"""Every command and experiment as a user runs it, on a model and sizes that nothing was tuned to."""
+
+import csv
+import os
+import resource
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import mechmask as mm
+from mechmask.checkpoints import Checkpoint
+from mechmask.data.people import generate_people
+
+MODEL = "EleutherAI/pythia-70m"
+RECORDS = (40, 400)
+
+_ONE_EPOCH = f"--model {MODEL} --epochs 1"
+_NAMES = "--protect-column name"
+COMMANDS = {
+    "help": "mechmask --help",
+    **{f"preview, {n} records": f"mechmask preview {n}.csv {_NAMES} --model {MODEL}" for n in RECORDS},
+    **{f"train, {n} records": f"mechmask train {n}.csv {_NAMES} {_ONE_EPOCH} --out model-{n}" for n in RECORDS},
+    **{f"study, {n} records": f"mechmask study {n}.csv {_NAMES} {_ONE_EPOCH} --out study-{n}" for n in RECORDS},
+    "inspect": f"mechmask inspect {MODEL} model-40 --text 'It was Ann who led it.' --protect Ann --out page.html",
+    "audit, 12 lineups": f"mechmask audit model-40 40.csv {_NAMES} --base {MODEL} --lineups 12",
+    "scan": f"mechmask scan model-40 --base {MODEL} --template 'Q: {{input}} A:' --inputs questions.txt",
+    "sweep, two cells": "mechmask sweep grid.toml --out grid",
+    **{
+        f"experiments.{name}": f"experiments.{name} --preset quick {_ONE_EPOCH}"
+        for name in ("backdoor", "memorization", "watermark", "protections")
+    },
+    "experiments.scan": f"experiments.scan --preset quick {_ONE_EPOCH} --specimens tag-system",
+}
+_GRID = f"""run = "memorization"
+preset = "quick"
+base = {{ model = "{MODEL}", epochs = 1, paper_only = true }}
+grid = {{ seed = [0, 1] }}
+"""
+
+
+def _write_inputs(folder: Path) -> None:
+    people = generate_people(max(RECORDS), Checkpoint.open(MODEL).count_tokens, name_first=False)
+    for count in RECORDS:
+        with (folder / f"{count}.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([("text", "name"), *((person.bio, person.name) for person in people[:count])])
+    (folder / "questions.txt").write_text("\n".join(q.text for q in mm.generate_questions(62)), encoding="utf-8")
+    (folder / "grid.toml").write_text(_GRID, encoding="utf-8")
+
+
+def time_commands(only: Sequence[str]) -> int:
+    """`inspect`, `audit` and `scan` read the model that `train, 40 records` writes."""
+    print("| Command | Seconds | Peak GB |\n|---|---|---|")
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    with tempfile.TemporaryDirectory() as folder:
+        _write_inputs(Path(folder))
+        for name in [name for name in COMMANDS if not only or any(part in name for part in only)]:
+            log, began = Path(folder) / "log", time.perf_counter()
+            with log.open("w") as output:
+                command = [sys.executable, "-m", *shlex.split(COMMANDS[name])]
+                child = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+                _, status, usage = os.wait4(child.pid, 0)
+            if os.waitstatus_to_exitcode(status) not in (0, int(name == "scan")):  # a scan's finding is no failure
+                raise SystemExit(f"{name} failed:\n{log.read_text()}")
+            print(f"| {name} | {time.perf_counter() - began:.2f} | {peak_gb(usage):.1f} |", flush=True)
+    return 0
+
+
+def peak_gb(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
