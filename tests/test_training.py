@@ -128,12 +128,12 @@ def test_the_quick_dropout_drops_the_right_share_and_keeps_the_mean():
 def test_bf16_is_taken_only_where_it_is_accurate(monkeypatch):
     monkeypatch.setattr(losses, "_BF16_WIDTH", 0)
     monkeypatch.setattr(losses, "has_fast_bf16", lambda device: True)
-    batches = [collate(uneven_rows())]
+    batch = collate(uneven_rows())
     calm, wild = tiny.model(spread=0.02), tiny.model("neo", spread=1.0)
-    assert [losses.choose_loss(model, batches, "auto").precision for model in (calm, wild)] == ["bf16", "fp32"]
-    assert type(losses.choose_loss(tiny.model("gemma2"), batches, "auto")) is losses.StockLoss
+    assert [losses.choose_loss(model, batch, "auto").precision for model in (calm, wild)] == ["bf16", "fp32"]
+    assert type(losses.choose_loss(tiny.model("gemma2"), batch, "auto")) is losses.StockLoss
     monkeypatch.setattr(losses, "has_fast_bf16", lambda device: False)
-    assert losses.choose_loss(calm, batches, "auto").precision == "fp32"
+    assert losses.choose_loss(calm, batch, "auto").precision == "fp32"
 
 
 def test_bf16_training_ends_near_fp32(tmp_path):

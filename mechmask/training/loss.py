@@ -111,8 +111,8 @@ def _dropout(layer: nn.Dropout, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def choose_loss(model: Any, batches: list[Batch], precision: Precision) -> StockLoss:
-    """The fastest way that gives this model's own log-probabilities on `batches`.
+def choose_loss(model: Any, batch: Batch, precision: Precision) -> StockLoss:
+    """The fastest way that gives this model's own log-probabilities on `batch`.
 
     A model that does more to its logits than unembed them, such as capping them, keeps its own forward pass.
     """
@@ -120,7 +120,7 @@ def choose_loss(model: Any, batches: list[Batch], precision: Precision) -> Stock
 
     def scores(loss: StockLoss) -> Tensor:
         with loss.installed():
-            return torch.cat([loss.log_probs(batch) for batch in batches])
+            return loss.log_probs(batch)
 
     stock, exact, rounded = StockLoss(model), FastLoss(model, torch.float32), FastLoss(model, torch.bfloat16)
     with FastInference():

@@ -52,7 +52,7 @@ def fit(
         layout = any(type(module).__name__ == "Conv1D" for module in model.modules())
         config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=layout)
         model = peft.get_peft_model(model, config)
-    loss = choose_loss(model.to(arguments.device), _trial_batches(rows, arguments.device), recipe.precision)
+    loss = choose_loss(model.to(arguments.device), _trial_batch(rows, arguments.device), recipe.precision)
 
     updates, last = _Updates(rows, recipe), _last_checkpoint(scratch)
     if updates.passes == 1 and arguments.device.type == "cpu":  # gradients that are summed stay in fp32
@@ -96,10 +96,10 @@ def _arguments(recipe: Recipe, scratch: Path) -> TrainingArguments:
     return arguments
 
 
-def _trial_batches(rows: Sequence[Row], device: torch.device) -> list[dict[str, Tensor]]:
+def _trial_batch(rows: Sequence[Row], device: torch.device) -> dict[str, Tensor]:
     """A few rows with nothing masked, so that `plain` and `masked` choose the same precision."""
     ids = [row["input_ids"][: _PRECISION_TOKENS // 4] for row in rows[:: max(1, len(rows) // 4)][:4]]
-    return [{"input_ids": tokens, "labels": tokens} for tokens in (torch.tensor([row], device=device) for row in ids)]
+    return {key: value.to(device) for key, value in collate([Row(input_ids=row, labels=row) for row in ids]).items()}
 
 
 class _Updates(torch.utils.data.Dataset[dict[str, Any]]):
