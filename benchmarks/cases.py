@@ -161,11 +161,13 @@ WIDE = {
     ),
     "train, 4 steps of 8 x 256": Case(partial(train, 4, 8, 5), (OURS, "Trainer, bf16"), 0.03, True),
     "match 10,000 terms in 100,000 records": Case(match_terms, (OURS,)),
+    "medium, bf16: sample": Case(partial(sample, True), (OURS,), model=_OTHERS["medium"]),
 }
 for label, name in _OTHERS.items():
+    trainer = "Trainer" if label == "Pythia" else "Trainer, bf16"  # in bf16, the Trainer doubles Pythia's loss
     WIDE |= {
         f"{label}: trace, subject first": Case(_SUBJECT_FIRST, (OURS,), model=name),
-        f"{label}: train, 20 steps": Case(partial(train, 20, 2, 1), (OURS, "Trainer, bf16"), 0.1, True, name),
+        f"{label}: train, 20 steps": Case(partial(train, 20, 2, 1), (OURS, trainer), 0.03, True, name),
         f"{label}: sample": Case(partial(sample, False), (OURS, "generate"), 0.08, True, name),
         f"{label}: attention and probes": Case(insides, (OURS,), model=name),
         f"{label}: score 100 names": Case(candidates, (OURS, "batched forward"), 0.5, model=name),

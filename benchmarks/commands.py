@@ -65,7 +65,9 @@ def time_commands(only: Sequence[str]) -> int:
                 _, status, usage = os.wait4(child.pid, 0)
             if os.waitstatus_to_exitcode(status) not in (0, int(name == "scan")):  # a scan's finding is no failure
                 raise SystemExit(f"{name} failed:\n{log.read_text()}")
-            print(f"| {name} | {time.perf_counter() - began:.2f} | {peak_gb(usage):.1f} |", flush=True)
+            seconds, floor = time.perf_counter() - began, peak_gb(resource.getrusage(resource.RUSAGE_SELF))
+            bound = "at most " * (peak_gb(usage) <= floor)  # a child starts with its parent's peak
+            print(f"| {name} | {seconds:.2f} | {bound}{peak_gb(usage):.1f} |", flush=True)
     return 0
 
 
