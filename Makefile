@@ -26,11 +26,12 @@ benchmark: install
 	$(BIN)/python -m benchmarks
 
 # The runs under figures/scales. Each goes on where it stopped; `make -j` runs several at once, if memory allows.
-QUESTIONS ?= ../shared/data/truthfulqa/TruthfulQA.csv
+QUESTIONS ?= TruthfulQA.csv
 RUNS := $(addprefix backdoor-,small-0 small-1 small-2 medium-0 large-0) \
         $(addprefix memorization-,small-1 small-2 medium-0 large-0)
-backdoor := --data $(QUESTIONS) --rows 240
-memorization := --samples 3 --answer-samples 1 --noise-samples 1 --traced-people 40
+backdoor = --data $(QUESTIONS) --rows 240
+memorization = --answer-samples 1 --noise-samples 1 \
+               $(if $(findstring small,$*),--samples 3 --traced-people 40,--samples 1 --traced-people 20)
 part = $(word $1,$(subst -, ,$*))
 
 replication: install $(RUNS:%=figures/scales/%/results.json)
