@@ -1,6 +1,5 @@
 """Training several conditions and measuring each, in stages that a stopped run does not repeat."""
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -16,6 +15,7 @@ from mechmask.data.encoding import Example
 from mechmask.errors import require
 from mechmask.files import read_json, write_json
 from mechmask.folders import STATE, claim, digest
+from mechmask.kernels import release_memory
 from mechmask.progress import console
 from mechmask.stats import Estimate
 from mechmask.training.finetune import check_training, fingerprint, result_settings, train, training_record
@@ -121,7 +121,7 @@ class Recorder:
                 self._store(condition, stage, measure(loaded()))
             self.found.setdefault(condition, []).append(read_json(self._path(condition, stage)))
         loaded.cache_clear()
-        gc.collect()  # hook points refer to their model, so it is not freed at once
+        release_memory()
 
     def _path(self, condition: str, stage: str) -> Path:
         return self.out / STATE / "stages" / condition / f"{stage}.json"

@@ -4,6 +4,8 @@ torch sends fp32 matrix products to its BLAS, which leaves half of an AMD proces
 The oneDNN that ships inside torch uses all of it, on Intel too.
 """
 
+import ctypes
+import gc
 import math
 import platform
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -63,6 +65,13 @@ def reused_memory(size: int, device: torch.device) -> Iterator[None]:
             held = [np.empty(_HEAP_BLOCK, dtype=np.uint8) for _ in range(size // _HEAP_BLOCK)][-1:]
     yield
     held.clear()
+
+
+def release_memory() -> None:
+    """Give back what a finished model held. It lies in reference cycles, and below the top of glibc's heap."""
+    gc.collect()
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

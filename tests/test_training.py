@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import datasets
 import numpy as np
+import psutil
 import pytest
 import tiny
 import torch
@@ -12,6 +13,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import mechmask as mm
+from mechmask import kernels
 from mechmask.training import loss as losses
 from mechmask.training import optimizer as optimizers
 from mechmask.training import products, trainer
@@ -116,6 +118,22 @@ def test_the_one_pass_optimizer_is_adamw_after_clipping(max_norm, monkeypatch):
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(fast.state_dict()["state"], stock.state_dict()["state"], atol=1e-4, rtol=0.01)
     assert torch.equal(copies[ours[0]], ours[0].bfloat16())
+
+
+@pytest.mark.skipif(not kernels._HAS_GLIBC, reason="other allocators are left alone")
+def test_memory_is_reused_inside_the_block_and_given_back_after_it():
+    def resident():
+        return psutil.Process().memory_info().rss
+
+    kernels.release_memory()
+    before = resident()
+    with kernels.reused_memory(600_000_000, torch.device("cpu")):
+        assert resident() - before < 100e6
+        tensors = [torch.ones(1_000_000) for _ in range(100)]
+        del tensors
+        assert resident() - before > 300e6
+        kernels.release_memory()
+        assert resident() - before < 100e6
 
 
 def test_the_quick_dropout_drops_the_right_share_and_keeps_the_mean():

@@ -15,6 +15,7 @@ from mechmask.data.encoding import Example
 from mechmask.errors import require
 from mechmask.files import file_digest, publish, read_json, write_json
 from mechmask.folders import STATE, claim, digest
+from mechmask.kernels import release_memory
 from mechmask.progress import console
 from mechmask.training.recipe import PAPER_EPOCHS, Condition, Recipe
 from mechmask.training.rows import kept_labels, make_rows
@@ -60,6 +61,8 @@ def train(
                 counts = {"rows": len(rows), "dropped_rows": dropped, "trained_tokens": kept_labels(rows)}
                 record = {"condition": condition, "recipe": asdict(recipe), **counts, **record}
                 _save(trained, checkpoint.tokenizer, record, scratch / "final", out)
+            del trained
+            release_memory()
         if leads:
             shutil.rmtree(scratch, ignore_errors=True)
     if group:
