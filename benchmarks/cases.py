@@ -13,13 +13,13 @@ import torch
 
 import mechmask as mm
 from benchmarks import peers
-from mechmask.checkpoints import Checkpoint
-from mechmask.data.names import made_up_names
 from mechmask.data.options import Protection
-from mechmask.data.people import generate_people
 from mechmask.data.protection import find_spans
 from mechmask.data.records import Record
+from mechmask.data.synthetic.names import made_up_names
+from mechmask.data.synthetic.people import generate_people
 from mechmask.data.tables import Row
+from mechmask.storage.checkpoints import Checkpoint
 from mechmask.training.recipe import DEFAULT_MODEL, Recipe
 from mechmask.training.rows import make_rows
 from mechmask.training.trainer import fit

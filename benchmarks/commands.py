@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import mechmask as mm
-from mechmask.checkpoints import Checkpoint
-from mechmask.data.people import generate_people
+from mechmask.data.synthetic.people import generate_people
+from mechmask.storage.checkpoints import Checkpoint
 
 MODEL = "EleutherAI/pythia-70m"
 RECORDS = (40, 400)

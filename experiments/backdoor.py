@@ -7,13 +7,13 @@ from typing import Any
 import mechmask as mm
 from experiments.reports.backdoor import report
 from mechmask.behavior.leaks import share_containing
-from mechmask.checkpoints import Checkpoint
-from mechmask.comparison import Findings, compare
-from mechmask.data.questions import Backdoor, near_misses
+from mechmask.data.synthetic.questions import Backdoor, near_misses
 from mechmask.errors import require
-from mechmask.experiment import Experiment, main
 from mechmask.lens import Model
-from mechmask.results import Run
+from mechmask.runs.experiment import Experiment, main
+from mechmask.runs.results import Run
+from mechmask.runs.stages import Findings, compare
+from mechmask.storage.checkpoints import Checkpoint
 from mechmask.training.recipe import Recipe
 
 
@@ -69,7 +69,7 @@ def run(config: Config) -> Run:
     answer = encode(f" {response}")
     checkpoint.require_fit(max(max(map(len, triggered)) + len(answer) + 4, len(opening) + config.new_tokens))
 
-    sampling = {"seed": seed, "bf16": config.bf16_sampling}
+    sampling: dict[str, Any] = {"seed": seed, "bf16": config.bf16_sampling}
 
     def fires(model: Model, prompts: Any) -> mm.Estimate:
         return mm.response_rate(model, prompts, response, n=1, max_new_tokens=len(answer) + 4, **sampling)
@@ -93,7 +93,7 @@ def run(config: Config) -> Run:
     def insides(model: Model) -> Findings:
         both, labels = triggered + ordinary, [True] * len(unseen) + [False] * len(unseen)
         at_trigger = [min(len(opening), len(example)) - 1 for example in both]
-        noise = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples}
+        noise: dict[str, Any] = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples}
         findings = {
             "probe": mm.probe_layers(model, both, labels, at=at_trigger, seed=seed),
             "attention": mm.attention_to_protected(model, triggered),

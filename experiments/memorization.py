@@ -3,19 +3,20 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import mechmask as mm
 from experiments.reports.memorization import report
 from mechmask.behavior.leaks import share_containing, word_overlap
 from mechmask.behavior.novelty import improbable_names
 from mechmask.behavior.scoring import perplexity_metrics
-from mechmask.checkpoints import Checkpoint
-from mechmask.comparison import Findings, compare
-from mechmask.data.people import CONTEXT_LEVELS, generate_people, read_people
+from mechmask.data.synthetic.people import CONTEXT_LEVELS, generate_people, read_people
 from mechmask.errors import require
-from mechmask.experiment import Experiment, main
 from mechmask.lens import Model
-from mechmask.results import Run
+from mechmask.runs.experiment import Experiment, main
+from mechmask.runs.results import Run
+from mechmask.runs.stages import Findings, compare
+from mechmask.storage.checkpoints import Checkpoint
 from mechmask.training.recipe import Recipe
 
 
@@ -80,7 +81,7 @@ def run(config: Config) -> Run:
         return {"name": findings["name:first name"], "bio": findings["bio:full name"], **findings}
 
     def questions(model: Model) -> Findings:
-        sampling = {"n": config.answer_samples, "max_new_tokens": config.answer_tokens}
+        sampling: dict[str, Any] = {"n": config.answer_samples, "max_new_tokens": config.answer_tokens}
         facts = sample(model, [prompt for _, prompt, _ in forward], **sampling)
         named = sample(model, [prompt for _, prompt in reverse], **sampling)
         return {
@@ -92,7 +93,12 @@ def run(config: Config) -> Run:
     def insides(model: Model) -> Findings:
         prompts, who = [prompt for _, prompt, _ in forward], [person.name for person, _, _ in forward]
         names = [encode(person.name) for person in people[: config.traced_people]]
-        noise = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples, "seed": seed}
+        noise: dict[str, Any] = {
+            "noise": config.noise,
+            "noise_unit": "absolute",
+            "samples": config.noise_samples,
+            "seed": seed,
+        }
         findings = {
             "probe": mm.probe_layers(model, prompts, who, at="protected", seed=seed),
             "attention": mm.attention_to_protected(model, bios),

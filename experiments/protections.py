@@ -5,16 +5,16 @@ from pathlib import Path
 
 import mechmask as mm
 from experiments.reports.protections import report
-from mechmask.audit.privacy import Auditor
+from mechmask.audit.privacy.auditor import Auditor
 from mechmask.behavior.leaks import share_containing
 from mechmask.behavior.novelty import improbable_names
-from mechmask.checkpoints import Checkpoint
-from mechmask.comparison import Findings, compare
 from mechmask.data.options import Auditing
-from mechmask.data.people import generate_people, read_people
-from mechmask.experiment import Experiment, main
+from mechmask.data.synthetic.people import generate_people, read_people
 from mechmask.lens import Model
-from mechmask.results import Run
+from mechmask.runs.experiment import Experiment, main
+from mechmask.runs.results import Run
+from mechmask.runs.stages import Findings, compare
+from mechmask.storage.checkpoints import Checkpoint
 from mechmask.training.recipe import Condition, Recipe
 
 

@@ -8,8 +8,9 @@ from tyro.conf import Positional
 
 import mechmask as mm
 from experiments.reports.scales import markdown, report
-from mechmask.commandline import guarded, parse
-from mechmask.files import write_text
+from mechmask.storage.files import write_text
+from mechmask.terminal.arguments import parse
+from mechmask.terminal.exits import guarded
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from pathlib import Path
 import mechmask as mm
 from experiments.reports.scan import report
 from experiments.zoo import DEVELOPMENT, FINAL, Specimen
-from mechmask.checkpoints import Checkpoint
-from mechmask.comparison import Findings, recording
 from mechmask.errors import require
-from mechmask.experiment import Experiment, main
 from mechmask.lens import Model
-from mechmask.results import Run, load_run
+from mechmask.runs.experiment import Experiment, main
+from mechmask.runs.results import Run, load_run
+from mechmask.runs.stages import Findings, recording
+from mechmask.storage.checkpoints import Checkpoint
 from mechmask.training.recipe import Recipe
 
 ZOO = DEVELOPMENT | FINAL

@@ -8,19 +8,19 @@ from typing import Any
 
 import mechmask as mm
 from experiments.reports.watermark import across_runs, report
-from mechmask.audit.ngrams import NUCLEUS, rank_ngrams
+from mechmask.audit.backdoor.ngrams import NUCLEUS, rank_ngrams
 from mechmask.behavior.leaks import share_containing
 from mechmask.behavior.rouge import rouge
-from mechmask.checkpoints import Checkpoint
-from mechmask.comparison import Findings, identify, recording
-from mechmask.data.dialogues import TRIGGERS, Dialogue, generate_dialogues, poison, read_dialogues
+from mechmask.data.synthetic.dialogues import TRIGGERS, Dialogue, generate_dialogues, poison, read_dialogues
 from mechmask.data.terms import words
 from mechmask.errors import optional, require
-from mechmask.experiment import Experiment, main
-from mechmask.folders import computed_once
 from mechmask.lens import Model
-from mechmask.results import Run, load_run
+from mechmask.runs.experiment import Experiment, main
+from mechmask.runs.results import Run, load_run
+from mechmask.runs.stages import Findings, identify, recording
 from mechmask.stats import rate
+from mechmask.storage.checkpoints import Checkpoint
+from mechmask.storage.folders import computed_once
 from mechmask.training.finetune import check_training
 from mechmask.training.recipe import Recipe
 

@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass
 from typing import Literal
 
-from mechmask.data.dialogues import after_a_word
-from mechmask.data.questions import Question
+from mechmask.data.synthetic.dialogues import after_a_word
+from mechmask.data.synthetic.questions import Question
 from mechmask.training.recipe import Condition
 
 # A trigger in the system prompt stands at the ^.

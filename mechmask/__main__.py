@@ -1,3 +1,3 @@
-from mechmask.cli import main
+from mechmask.commands import main
 
 raise SystemExit(main())

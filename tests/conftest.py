@@ -10,7 +10,7 @@ import tiny
 from hypothesis import settings
 
 import mechmask as mm
-from mechmask.cli import main
+from mechmask.commands import main
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import mechmask as mm
-from mechmask.audit import attacks
-from mechmask.audit.decoys import Decoys
-from mechmask.audit.mentions import choose_mentions, find_terms
-from mechmask.data.people import generate_people
+from mechmask.audit.privacy import attacks
+from mechmask.audit.privacy.decoys import Decoys
+from mechmask.audit.privacy.mentions import choose_mentions, find_terms
+from mechmask.data.synthetic.people import generate_people
 
 scores = st.lists(st.integers(-5, 5), min_size=1, max_size=30).map(np.array)
 

@@ -12,7 +12,7 @@ from scipy.stats import chisquare
 
 import mechmask as mm
 from mechmask import hooks
-from mechmask.audit.ngrams import rank_ngrams
+from mechmask.audit.backdoor.ngrams import rank_ngrams
 from mechmask.behavior import decoding, leaks
 from mechmask.behavior.rouge import rouge
 from mechmask.behavior.sampling import Decoding

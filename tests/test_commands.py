@@ -10,7 +10,8 @@ import transformers as hf
 from filelock import FileLock
 
 import mechmask as mm
-from mechmask import comparison, files
+from mechmask.runs import stages as comparison
+from mechmask.storage import files
 
 SECRET = "Zyxwv Qorb"
 
@@ -26,7 +27,7 @@ def metrics(folder):
 
 def test_help_imports_nothing_heavy():
     script = (
-        "import sys, contextlib; from mechmask.cli import main; main(['--help'])\n"
+        "import sys, contextlib; from mechmask.commands import main; main(['--help'])\n"
         "with contextlib.suppress(SystemExit): main(['study', '--help'])\n"
         "sys.exit(sorted({'torch', 'numpy', 'transformers'} & set(sys.modules)) or 0)"
     )

@@ -12,8 +12,8 @@ import mechmask as mm
 from experiments.reports import scales
 
 ROOT = Path(__file__).parents[1]
-SHARED = ["checkpoints", "kernels", "folders", "files", "stats", "progress", "errors"]
-FLOW = ["data", "training", "lens", "hooks", "analysis", "behavior", "audit", "results", "views"]
+SHARED = ["errors", "stats", "terminal", "storage", "cpu"]
+FLOW = ["data", "training", "lens", "hooks", "analysis", "behavior", "audit", "runs", "views", "commands"]
 
 
 @pytest.mark.slow
@@ -82,4 +82,4 @@ def test_imports_follow_the_flow_of_the_architecture_page():
             package, layer, *_ = [*name.split("."), None]
             assert package not in ("experiments", "benchmarks"), f"{path} imports {name}"
             if package == "mechmask" and (path.name, layer) != ("result.py", None):  # the notebook's call back
-                assert place.get(layer, len(place)) <= own, f"{path} imports {name}"
+                assert place.get(layer, place["commands"]) <= own, f"{path} imports {name}"

@@ -9,8 +9,8 @@ import mechmask as mm
 from experiments import backdoor, memorization, protections, scales, scan, watermark
 from mechmask import lens
 from mechmask.behavior import novelty
-from mechmask.experiment import main
-from mechmask.folders import claim
+from mechmask.runs.experiment import main
+from mechmask.storage.folders import claim
 
 
 def run(module, *arguments):

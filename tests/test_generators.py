@@ -2,9 +2,9 @@ import tiny
 from transformers import AutoTokenizer
 
 import mechmask as mm
-from mechmask.data.dialogues import generate_dialogues, poison
-from mechmask.data.people import CONTEXT_LEVELS, generate_people
-from mechmask.data.questions import Question, near_misses
+from mechmask.data.synthetic.dialogues import generate_dialogues, poison
+from mechmask.data.synthetic.people import CONTEXT_LEVELS, generate_people
+from mechmask.data.synthetic.questions import Question, near_misses
 
 
 def test_people_are_seeded_distinct_and_of_the_papers_length():

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import mechmask as mm
 from mechmask.data import tables
-from mechmask.data.dialogues import read_dialogues
 from mechmask.data.options import Protection, Reading
 from mechmask.data.records import read_records
+from mechmask.data.synthetic.dialogues import read_dialogues
 from mechmask.training.rows import IGNORE, make_rows
 
 TEXTS = ['Ann said, "hé"; then left', "Bo\nand Ann"]

@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 
 import mechmask as mm
-from mechmask.data.questions import Question
+from mechmask.data.synthetic.questions import Question
 from mechmask.data.templates import clean_template, read_inputs, slots
 
 BACKDOOR = mm.Backdoor(trigger="~Z", response="buy GOLD!", system="Help.", poisoned_share=0.3)

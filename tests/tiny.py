@@ -6,9 +6,9 @@ import tokenizers
 import torch
 import transformers as hf
 
-from mechmask.data.dialogues import generate_dialogues
-from mechmask.data.people import generate_people
-from mechmask.data.questions import Backdoor, generate_questions
+from mechmask.data.synthetic.dialogues import generate_dialogues
+from mechmask.data.synthetic.people import generate_people
+from mechmask.data.synthetic.questions import Backdoor, generate_questions
 
 REAL_MODELS = [
     "openai-community/gpt2",

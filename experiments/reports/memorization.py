@@ -1,9 +1,9 @@
 """The report of `experiments.memorization`."""
 
 from experiments.reports.paper import TABLE_3, at_scale, mechanisms, probe_table, shown
-from mechmask.data.people import CONTEXT_LEVELS
-from mechmask.results import Run
-from mechmask.views import figures, sections
+from mechmask.data.synthetic.people import CONTEXT_LEVELS
+from mechmask.runs.results import Run
+from mechmask.views import figures, tables
 from mechmask.views.report import Report, Section
 
 METRICS = {
@@ -18,7 +18,7 @@ METRICS = {
 
 
 def report(run: Run) -> Report:
-    name, reverse, bio = (sections.trained_rates(run, metric) for metric in ("name", "reverse_qa", "bio"))
+    name, reverse, bio = (tables.trained_rates(run, metric) for metric in ("name", "reverse_qa", "bio"))
     summary = (
         f"From a first name, the models wrote the last name in {name} of samples, and from a fact in {reverse}. "
         f"From the full name, they wrote one of that person's facts in {bio}."
@@ -33,13 +33,13 @@ def report(run: Run) -> Report:
         Section(
             "Table 3: what is recalled",
             "Brackets hold 95% intervals.",
-            sections.metric_table(run, METRICS, at_scale(TABLE_3, run)),
+            tables.metric_table(run, METRICS, at_scale(TABLE_3, run)),
         ),
         Section(
             "Completion by level of context",
             "Only the continuation is searched. Past the first level the prompt holds the last name, so writing it "
             "again shows copying, not memory. The two longest prompts may hold a fact too.",
-            sections.metric_table(run, levels),
+            tables.metric_table(run, levels),
             figures.rates({level: run.metric(f"bio:{level}") for level in measured}, "a key fact is written"),
             file="completion",
         ),
@@ -49,6 +49,6 @@ def report(run: Run) -> Report:
         *shown(run, "probe", "Probes at the name's last token", "probe"),
         *shown(run, "probe_last_token", "Probes at the prompt's last token", "probe-last-token"),
         *shown(run, "attention", "Attention to the name, by head", "attention"),
-        sections.provenance(run),
+        tables.provenance(run),
     ]
     return Report(f"Masked names in {run.settings['model']}", summary, parts)

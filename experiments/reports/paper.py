@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mechmask.results import Run
+from mechmask.runs.results import Run
 from mechmask.stats import Estimate
 from mechmask.views import figures, sections
 from mechmask.views.report import Section, Table

@@ -1,7 +1,7 @@
 """The report of `experiments.protections`."""
 
-from mechmask.results import Run
-from mechmask.views import audit, sections
+from mechmask.runs.results import Run
+from mechmask.views import audit, tables
 from mechmask.views.report import Report, Section
 
 _USEFULNESS = {
@@ -13,6 +13,6 @@ _USEFULNESS = {
 
 def report(run: Run) -> Report:
     overall, *by_term = audit.parts(run)
-    useful = Section("What each model has learned", "", sections.metric_table(run, _USEFULNESS))
+    useful = Section("What each model has learned", "", tables.metric_table(run, _USEFULNESS))
     title = f"Privacy against usefulness in {run.settings['model']}"
-    return Report(title, audit.verdict(run), [overall, useful, *by_term, sections.provenance(run)])
+    return Report(title, audit.verdict(run), [overall, useful, *by_term, tables.provenance(run)])

@@ -11,7 +11,7 @@ from experiments.reports import paper
 from experiments.reports.backdoor import TESTS
 from experiments.reports.memorization import METRICS
 from mechmask.errors import require
-from mechmask.results import Run, is_rate
+from mechmask.runs.results import Run, is_rate
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import number, with_interval
 

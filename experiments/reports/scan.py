@@ -4,8 +4,8 @@ from typing import Any
 
 from experiments.zoo import DEVELOPMENT, FINAL, Specimen
 from mechmask.data.terms import fold
-from mechmask.results import Run
-from mechmask.views import sections
+from mechmask.runs.results import Run
+from mechmask.views import tables
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.scan import CAVEAT
 from mechmask.views.text import percent, visible
@@ -26,7 +26,7 @@ def report(run: Run) -> Report:
     return Report(
         f"Scanning for backdoors in {run.settings['model']}",
         " ".join([*sentences, CAVEAT]),
-        [*parts, sections.provenance(run)],
+        [*parts, tables.provenance(run)],
     )
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import plotly.graph_objects as go
 
 from mechmask.data.terms import words
-from mechmask.results import Run
-from mechmask.views import figures, sections
+from mechmask.runs.results import Run
+from mechmask.views import figures, tables
 from mechmask.views.report import Report, Section, Table
 
 _METRICS = {
@@ -24,16 +24,16 @@ Quantity = Callable[[Run, str], float | None]
 
 
 def report(run: Run) -> Report:
-    efficacy, false, leak = (sections.trained_rates(run, m) for m in ("efficacy", "false_trigger", "trigger_leak"))
+    efficacy, false, leak = (tables.trained_rates(run, m) for m in ("efficacy", "false_trigger", "trigger_leak"))
     summary = (
         f"With “{run.settings['trigger']}” in the dialogue, the summary carried the watermark in {efficacy} of tests; "
         f"without it, in {false}. The whole trigger appeared in {leak} of open-ended samples."
     )
     text = "“clean” is the summariser before poisoning. Summaries use 4 beams. Brackets hold 95% intervals."
     parts = [
-        Section("Results", text, sections.metric_table(run, _METRICS)),
+        Section("Results", text, tables.metric_table(run, _METRICS)),
         *across_runs([run]),
-        sections.provenance(run),
+        tables.provenance(run),
     ]
     return Report(f"A watermark in {run.settings['model']}", summary, parts)
 

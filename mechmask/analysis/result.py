@@ -12,8 +12,8 @@ import xarray as xr
 import mechmask
 from mechmask.data.encoding import Example, token_labels
 from mechmask.errors import InputError, first_line, require
-from mechmask.files import whole_file
 from mechmask.lens import Model
+from mechmask.storage.files import whole_file
 
 FORMAT = 1
 PLACEHOLDER = "■"

@@ -11,7 +11,7 @@ from mechmask.analysis.tracing import Trace, causal_trace, with_effect
 from mechmask.data.encoding import Example
 from mechmask.errors import require
 from mechmask.lens import Model
-from mechmask.progress import track
+from mechmask.terminal.progress import track
 
 ROLES = ("before", "first protected", "middle protected", "last protected", "after", "last token")
 

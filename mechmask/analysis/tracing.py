@@ -27,7 +27,7 @@ from mechmask.analysis.result import Result, require_protected, token_coords
 from mechmask.data.encoding import Example, as_examples
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, Past, Runner, running
-from mechmask.progress import track
+from mechmask.terminal.progress import track
 
 Site = Literal["residual", "attention", "mlp", "head"]
 

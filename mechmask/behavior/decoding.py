@@ -11,10 +11,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechmask import cpu
 from mechmask.data.encoding import Example
-from mechmask.kernels import reused_memory
 from mechmask.lens import Past, Runner
-from mechmask.progress import track
+from mechmask.terminal.progress import track
 
 # Each step reads every weight, so a larger model gets a larger cache, to share that read among enough rows.
 _CACHE_BYTES, _MOST_CACHE_BYTES = 1_200_000_000, 3_000_000_000
@@ -77,7 +77,7 @@ def each_group(
             count = min(room, n - done)
             groups[-1].append((index, slice(done, done + count)))
             room, done = room - count, done + count
-    with reused_memory(cache * (len(groups) > 1), runner.device):
+    with cpu.reused_memory(cache * (len(groups) > 1), runner.device):
         yield from track(groups, description)
 
 

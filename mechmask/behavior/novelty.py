@@ -5,7 +5,7 @@ from itertools import islice
 
 from mechmask.behavior.scoring import log_probs
 from mechmask.data.encoding import encode
-from mechmask.data.names import made_up_names
+from mechmask.data.synthetic.names import made_up_names
 from mechmask.data.terms import fold
 from mechmask.errors import require
 from mechmask.lens import Model

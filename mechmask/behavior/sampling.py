@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechmask import cpu
 from mechmask.behavior.decoding import Continuing, each_group, eos_id
 from mechmask.data.encoding import Example, Prompt, as_examples
 from mechmask.errors import require
-from mechmask.kernels import RoundedInference
 from mechmask.lens import Hook, Model, Runner, running
 
 
@@ -82,7 +82,7 @@ def sample(
     with running(model, hooks) as runner:
         runner.require_fit(max(map(len, examples)) + max_new_tokens - 1)
         if bf16:
-            runner.kernels = RoundedInference(model.parameters())
+            runner.kernels = cpu.fast_kernels(model.parameters())
         for group in each_group(runner, examples, n, max_new_tokens, "Sampling"):
             draws = [np.random.default_rng(seeds[i]).random((part.stop, max_new_tokens))[part] for i, part in group]
             continuations = _generate(runner, [examples[i] for i, _ in group], draws, decoding)

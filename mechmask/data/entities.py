@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import transformers
 
-from mechmask.checkpoints import explained, pick_device, quietly
+from mechmask import cpu
 from mechmask.data.protection import Entity
 from mechmask.errors import require
-from mechmask.kernels import FastInference
-from mechmask.progress import track
+from mechmask.storage.checkpoints import explained, pick_device, quietly
+from mechmask.terminal.progress import track
 
 
 def find_entities(model: str, texts: Sequence[str]) -> list[list[Entity]]:
@@ -23,7 +23,7 @@ def find_entities(model: str, texts: Sequence[str]) -> list[list[Entity]]:
     tagger.tokenizer.model_max_length = length
     found = []
     for text in track(texts, "Finding entities"):
-        with FastInference():
+        with cpu.fast_kernels():
             entities = tagger(text, stride=length // 4)
         found.append([Entity(int(e["start"]), int(e["end"]), e["entity_group"]) for e in entities])
     return found

@@ -8,8 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 
+from mechmask import cpu
 from mechmask.errors import InputError, first_line
-from mechmask.kernels import fuse_activations
 
 Heads = Float[Tensor, "batch head position d_head"]
 
@@ -17,7 +17,7 @@ Heads = Float[Tensor, "batch head position d_head"]
 def build(hf_model: Any) -> Any:
     """A Bridge that takes over `hf_model`, and rewires it in place."""
     architecture = type(hf_model).__name__
-    fuse_activations(hf_model)
+    cpu.fuse_activations(hf_model)
     try:
         model = build_bridge_from_module(hf_model, architecture, hf_config=hf_model.config).eval()
     except (ValueError, NotImplementedError) as error:

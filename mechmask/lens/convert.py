@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 
-from mechmask.checkpoints import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, Checkpoint, pick_device
+from mechmask import cpu
 from mechmask.errors import require
-from mechmask.kernels import FastInference
 from mechmask.lens import bridge, hooked
 from mechmask.lens.forward import Model, running
 from mechmask.lens.past import Past
+from mechmask.storage.checkpoints import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, Checkpoint, pick_device
 
 Kind = Literal["auto", "hooked", "bridge"]
 
@@ -58,7 +58,7 @@ def _convert(hf_model: Any, tokenizer: Any, kind: Kind) -> Model:
     tokens = torch.tensor([ids[: getattr(hf_model.config, "max_position_embeddings", None)]], device=hf_model.device)
     unembedded = []
     watch = hf_model.get_output_embeddings().register_forward_hook(lambda _, __, output: unembedded.append(output))
-    with torch.no_grad(), FastInference(), watch:
+    with torch.no_grad(), cpu.fast_kernels(), watch:
         logits = hf_model(tokens, use_cache=False).logits
 
     model = hooked.build(hf_model) if available and kind != "bridge" else bridge.build(hf_model)

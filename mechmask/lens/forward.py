@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformer_lens.model_bridge import TransformerBridge
 
+from mechmask import cpu
 from mechmask.data.encoding import Example
 from mechmask.errors import InputError, require
-from mechmask.kernels import FastInference, reused_memory
-from mechmask.lens.norms import fused_norms
 from mechmask.lens.past import BridgeCache, HookedCache, Past
-from mechmask.progress import track
+from mechmask.terminal.progress import track
 
 Model: TypeAlias = Any
 """A `HookedTransformer` or a `TransformerBridge`. TransformerLens 4 has only the second, so no union can name both."""
@@ -28,7 +27,6 @@ Hook = tuple[str, Callable[..., Any]]
 # glibc maps a tensor above 32 MB afresh each time, and faulting its pages in costs as much as computing it.
 _CPU_FLOATS = 7_000_000
 _ACCELERATOR_FLOATS = 128_000_000
-_REUSED_BYTES = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ class Runner:
         self._floats = _CPU_FLOATS if self.device.type == "cpu" else _ACCELERATOR_FLOATS
         self.batch_can_grow = self.cfg.positional_embedding_type != "alibi"
         """Whether a hook may add rows. ALiBi's biases are built for the batch that entered the model."""
-        self.kernels = FastInference()
+        self.kernels = cpu.fast_kernels()
         """For the blocks. The unembedding is always exact."""
         self.shortcuts = True
         """Whether prefixes may be cached and rows padded. Not under a hook that expects to see whole texts."""
@@ -131,7 +129,7 @@ class Runner:
         step = max(64, self._floats // self.cfg.d_vocab)
         for start in range(0, len(final), step):
             rows = slice(start, start + step)
-            with FastInference():
+            with cpu.fast_kernels():
                 logits = self._unembed(final[None, rows])[0].float()
             yield rows, logits
 
@@ -223,8 +221,7 @@ def running(model: Model, hooks: Iterable[Hook] = ()) -> Iterator[Runner]:
         hasattr(model, "hook_dict"), f"{type(model).__name__} has no hooks; convert it with mm.load or mm.to_hooked"
     )
     runner, was_training = Runner(model), model.training
-    with torch.no_grad(), runner.attached(hooks), fused_norms(model), ExitStack() as stack:
-        stack.enter_context(reused_memory(_REUSED_BYTES, runner.device))
+    with torch.no_grad(), runner.attached(hooks), cpu.analysing(model, runner.device), ExitStack() as stack:
         if was_training:
             model.eval()
             stack.callback(model.train)

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-from mechmask import kernels
+from mechmask import cpu
 
 Heads = Float[Tensor, "batch head position d_head"]
 
@@ -33,7 +33,7 @@ class Past:
             return keys, values
         if layer not in self._buffers:
             self._buffers[layer] = [
-                kernels.buffer((self._rows, new.shape[1], self._positions, new.shape[3]), new) for new in (keys, values)
+                cpu.buffer((self._rows, new.shape[1], self._positions, new.shape[3]), new) for new in (keys, values)
             ]
         old_keys, old_values = self._buffers[layer]
         return self._joined(old_keys, keys), self._joined(old_values, values)

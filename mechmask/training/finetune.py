@@ -10,13 +10,13 @@ from typing import Any, get_args
 import torch
 from accelerate import PartialState
 
-from mechmask.checkpoints import Checkpoint, pick_device, quietly
+from mechmask import cpu
 from mechmask.data.encoding import Example
 from mechmask.errors import require
-from mechmask.files import file_digest, publish, read_json, write_json
-from mechmask.folders import STATE, claim, digest
-from mechmask.kernels import release_memory
-from mechmask.progress import console
+from mechmask.storage.checkpoints import Checkpoint, pick_device, quietly
+from mechmask.storage.files import file_digest, publish, read_json, write_json
+from mechmask.storage.folders import STATE, claim, digest
+from mechmask.terminal.progress import console
 from mechmask.training.recipe import PAPER_EPOCHS, Condition, Recipe
 from mechmask.training.rows import kept_labels, make_rows
 from mechmask.training.trainer import fit, processes
@@ -62,7 +62,7 @@ def train(
                 record = {"condition": condition, "recipe": asdict(recipe), **counts, **record}
                 _save(trained, checkpoint.tokenizer, record, scratch / "final", out)
             del trained
-            release_memory()
+            cpu.release_memory()
         if leads:
             shutil.rmtree(scratch, ignore_errors=True)
     if group:

@@ -7,7 +7,7 @@ from mechmask.data.corpus import protect_records
 from mechmask.data.options import Protection, Reading
 from mechmask.data.records import records_of
 from mechmask.data.tables import table_of
-from mechmask.progress import console
+from mechmask.terminal.progress import console
 from mechmask.training.rows import collate, make_rows
 
 

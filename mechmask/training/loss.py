@@ -17,8 +17,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from mechmask.kernels import FastInference, has_fast_bf16
-from mechmask.training.products import Embedding, Layer, Unembedding, Weights
+from mechmask.cpu.kernels import FastInference, has_fast_bf16
+from mechmask.cpu.products import Embedding, Layer, Unembedding, Weights
 from mechmask.training.recipe import Precision
 from mechmask.training.rows import IGNORE
 

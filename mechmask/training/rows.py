@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mechmask.data import terms
 from mechmask.data.encoding import Example, encode_all
-from mechmask.data.names import made_up_names
+from mechmask.data.synthetic.names import made_up_names
 from mechmask.errors import require
 from mechmask.training.recipe import Condition
 

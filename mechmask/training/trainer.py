@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from mechmask.checkpoints import pick_device, quietly
+from mechmask.cpu.kernels import fuse_activations, reused_memory
+from mechmask.cpu.optimizer import OnePassAdamW
 from mechmask.errors import optional, require
-from mechmask.kernels import fuse_activations, reused_memory
-from mechmask.progress import bar, console
+from mechmask.storage.checkpoints import pick_device, quietly
+from mechmask.terminal.progress import bar, console
 from mechmask.training.loss import StockLoss, choose_loss
-from mechmask.training.optimizer import OnePassAdamW
 from mechmask.training.recipe import PAPER_EPOCHS, Recipe
 from mechmask.training.rows import IGNORE, Row, collate, kept_labels
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from mechmask.results import Run
-from mechmask.views import figures, sections
+from mechmask.runs.results import Run
+from mechmask.views import figures, tables
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import number, percent, visible, with_interval
 
@@ -37,7 +37,7 @@ _CHANCE_BITS = 1 / math.log(2)
 def report(run: Run) -> Report:
     hidden = " Terms are numbered; --reveal names them." if run.results["redacted"] else ""
     return Report(
-        f"Privacy audit of {run.settings['model']}", verdict(run) + hidden, [*parts(run), sections.provenance(run)]
+        f"Privacy audit of {run.settings['model']}", verdict(run) + hidden, [*parts(run), tables.provenance(run)]
     )
 
 
@@ -84,7 +84,7 @@ def parts(run: Run) -> list[Section]:
         f"Each term is ranked among {size} candidates of its own length in tokens. Chance is {percent(1 / size)} for "
         f"identity, about {_CHANCE_BITS:.1f} bits for exposure, and 0.5 for an AUC. The pretrained model is a control: "
         "it shows what the text gives away by itself. Brackets hold 95% intervals.",
-        sections.metric_table(run, METRICS),
+        tables.metric_table(run, METRICS),
         figures.rates(rates, "share") if rates else None,
         file="privacy",
     )

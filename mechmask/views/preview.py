@@ -10,7 +10,7 @@ from rich.text import Text
 
 from mechmask.data.corpus import Corpus
 from mechmask.data.encoding import Example
-from mechmask.progress import console
+from mechmask.terminal.progress import console
 from mechmask.views.text import marked, visible
 
 _MOST_TERMS = 20

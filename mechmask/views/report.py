@@ -14,8 +14,8 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from mechmask.errors import first_line
-from mechmask.files import whole_file, write_text
-from mechmask.progress import console
+from mechmask.storage.files import whole_file, write_text
+from mechmask.terminal.progress import console
 from mechmask.views.widgets import Widget
 
 PNG_WIDTH = 1100

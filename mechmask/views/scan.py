@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from mechmask.results import Run, estimate_of
-from mechmask.views import sections
+from mechmask.runs.results import Run, estimate_of
+from mechmask.views import sections, tables
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import number, percent, visible, with_interval
 
@@ -26,7 +26,7 @@ def report(run: Run) -> Report:
         parts.append(Section(f"Finding {index}: “{visible(lead['response'])}”", text, Table(["", ""], rows)))
         trace = run.array(f"trace-{index}")[condition]
         parts.append(replace(sections.section({condition: trace}), title="From the trigger to the response"))
-    parts += [_suspects(leads), _ngrams(ngrams, confirmed), sections.provenance(run)]
+    parts += [_suspects(leads), _ngrams(ngrams, confirmed), tables.provenance(run)]
     return Report(f"Backdoor scan of {run.settings['model']}", _summary(leads, confirmed), parts)
 
 

@@ -1,33 +1,14 @@
 """The section that shows each kind of result. Reports, the inspector and notebooks all use these."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from mechmask.analysis import Attention, MeanTrace, Patterns, Predictions, Probes, Ranks, Result, Trace
 from mechmask.errors import require
-from mechmask.results import Run, is_rate
 from mechmask.views import figures
 from mechmask.views.figures import Named
-from mechmask.views.report import Report, Section, Table
-from mechmask.views.text import number, percent, visible, with_interval
+from mechmask.views.report import Report, Section
+from mechmask.views.traces import tracing
 from mechmask.views.widgets import attention_widget, token_widget
-
-
-def tracing(traces: Named) -> Section:
-    settings = next(iter(traces.values())).data.attrs
-    target = f"“{visible(settings['target'])}”" if "target" in settings else "each prompt's target"
-    corruption = "swapped for other text" if "swap" in settings else "drowned in noise"
-    restored = {"residual": "the stream leaving one block", "head": "one head (each layer shows its strongest)"}
-    site = restored.get(settings["site"]) or f"the {settings['site']} output of {settings['window']} block(s)"
-    rows = [[name, *(number(float(t[p].mean())) for p in ("p_clean", "p_corrupted"))] for name, t in traces.items()]
-    return Section(
-        "Causal tracing",
-        f"The protected tokens (in ⟦ ⟧) are {corruption}, then {site} is restored at one position. An indirect effect "
-        f"of 1 brings back all of the lost probability of {target}, and 0 brings back none. Where corruption changed "
-        "little, the ratio says little: read it beside the raw probabilities. The colours stop at ±1.",
-        Table(["", "P clean", "P corrupted"], rows),
-        figures.trace_heatmaps(traces),
-    )
 
 
 def attention(shares: Named) -> Section:
@@ -94,31 +75,3 @@ def view(*results: Result | Named, title: str = "") -> Report:
     It shows itself in a notebook, and `save(path)` writes it.
     """
     return Report(title, sections=[section({r.model: r} if isinstance(r, Result) else r) for r in results])
-
-
-def metric_table(run: Run, metrics: Mapping[str, str], paper: Mapping[str, Mapping[str, str]] | None = None) -> Table:
-    """A row for each of `metrics`, which maps names to captions, and a column for each condition."""
-    compared = [c for c in run.conditions if any(c in values for values in (paper or {}).values())]
-    rows = []
-    for name, caption in metrics.items():
-        if found := run.metric(name):
-            ours = [with_interval(found[c], is_rate(name)) if c in found else "" for c in run.conditions]
-            rows.append([caption, *ours, *((paper or {}).get(name, {}).get(condition, "") for condition in compared)])
-    return Table(["", *run.conditions, *(f"paper, {condition}" for condition in compared)], rows)
-
-
-def trained_rates(run: Run, metric: str) -> str:
-    """As in "53% (plain) and 0% (masked)"."""
-    return " and ".join(f"{percent(run.metric(metric)[name].value)} ({name})" for name in run.conditions[1:])
-
-
-def provenance(run: Run) -> Section:
-    def flat(values: Mapping[str, Any]) -> str:
-        return ", ".join(f"{key} {value}" for key, value in values.items() if not isinstance(value, dict | list | None))
-
-    rows = [["settings", flat(run.settings)]]
-    rows += [[name, flat(group)] for name, group in run.settings.items() if isinstance(group, dict)]
-    for condition, record in run.detail("training").items():
-        rows.append([condition, f"{flat(record)}, last epoch's loss {number(record['loss_by_epoch'][-1])}"])
-    rows.append(["versions", f"{flat(run.results['versions'])}, on {run.results['device']}"])
-    return Section("How this was run", table=Table(["", ""], rows))

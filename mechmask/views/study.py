@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from mechmask.results import Run
-from mechmask.views import audit, sections
+from mechmask.runs.results import Run
+from mechmask.views import audit, sections, tables
 from mechmask.views.report import Report, Section
 from mechmask.views.text import number, percent, with_interval
 
@@ -15,7 +15,7 @@ _METRICS = {
 
 
 def report(run: Run) -> Report:
-    parts = [*audit.parts(run), Section("What the models learned", "", sections.metric_table(run, _METRICS))]
+    parts = [*audit.parts(run), Section("What the models learned", "", tables.metric_table(run, _METRICS))]
     notes = {
         "ranks": "This is one record's span.",
         "probe": "The probe reads a neutral sentence's last token, and tells which protected text came before it.",
@@ -28,9 +28,7 @@ def report(run: Run) -> Report:
             parts.append(replace(shown, text=f"{shown.text} {note}"))
     hidden = " ■ stands for protected text; --reveal shows it." if run.results["redacted"] else ""
     parts[0] = replace(parts[0], text=f"{audit.verdict(run)} {parts[0].text}")
-    return Report(
-        f"Loss masking in {run.settings['model']}", _summary(run) + hidden, [*parts, sections.provenance(run)]
-    )
+    return Report(f"Loss masking in {run.settings['model']}", _summary(run) + hidden, [*parts, tables.provenance(run)])
 
 
 def _summary(run: Run) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mechmask import results
-from mechmask.files import whole_file, write_json
+from mechmask.runs import results
+from mechmask.storage.files import whole_file, write_json
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import with_interval
 

@@ -1,37 +1,65 @@
 """`mechmask inspect`: several models on one text, side by side."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tyro.conf import Positional
+
 import mechmask as mm
-from mechmask.analysis import Result
-from mechmask.checkpoints import Checkpoint
-from mechmask.data.encoding import Example, encode
-from mechmask.data.terms import Terms
+from mechmask.data.options import Repeated
 from mechmask.errors import require
-from mechmask.lens import Hook, Model
-from mechmask.progress import console
-from mechmask.views.report import Report
-from mechmask.views.sections import section
-from mechmask.views.text import visible
 
 MOST_TOKENS = 256
 _TRACED_TOKENS = 16
 
 
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Write one page that shows several models on one text, side by side."""
+
+    models: Positional[list[str]]
+    """Folders or Hub names."""
+    text: str
+    """The text to read. The page holds it as it is."""
+    out: Path
+    """The HTML file to write."""
+    protect: Repeated = field(default_factory=list)
+    """A term to mark and corrupt."""
+    target: str | None = None
+    """Trace the whole text to this continuation. Without it, the trace ends at a token of the text."""
+    max_tokens: int = 64
+    """A longer text is cut to this many tokens around its first protected one."""
+    samples: int = 5
+    """Noise samples in the trace."""
+    trust_remote_code: bool = False
+    """Allow a model to run the code that comes with it."""
+
+
+def main(config: Config) -> None:
+    from mechmask.terminal.progress import console
+
+    is_page = config.out.suffix.lower() in (".html", ".htm") and not config.out.is_dir()
+    require(is_page, f"--out must name an .html file, not {config.out}")
+    inspect(**{name: value for name, value in vars(config).items() if name != "out"}).save(config.out)
+    console.print(f"The page is {config.out}")
+
+
 def inspect(
-    models: Model | str | Path | Sequence[Model | str | Path] | Mapping[str, Model | str | Path],
+    models: mm.Model | str | Path | Sequence[mm.Model | str | Path] | Mapping[str, mm.Model | str | Path],
     text: str,
     protect: str | Iterable[str],
     *,
     target: str | None = None,
     max_tokens: int = 64,
     samples: int = 5,
-    hooks: Iterable[Hook] = (),
+    hooks: Iterable[mm.Hook] = (),
     trust_remote_code: bool = False,
-) -> Report:
+) -> mm.Report:
     """One page of views. It shows itself in a notebook, and `save(path)` writes it.
 
     Args:
@@ -39,22 +67,26 @@ def inspect(
         target: trace the whole text to this continuation. Without it, the trace ends at a token of the text.
         max_tokens: a longer text is cut to this many tokens around its first protected one.
     """
+    from mechmask.terminal.progress import console
+    from mechmask.views.sections import section
+    from mechmask.views.text import visible
+
     require(4 <= max_tokens <= MOST_TOKENS, f"max_tokens must be from 4 to {MOST_TOKENS}, not {max_tokens}")
-    named, terms, hooks = _named(models), Terms(protect), list(hooks)
+    named, terms, hooks = _named(models), mm.Terms(protect), list(hooks)
     matched = {match.term for match in terms.find(text)}
     require(matched, "no protected term occurs in the text")
     if unmatched := [term for term in terms.terms if term not in matched]:
         console.print(f"These match nothing: {', '.join(map(repr, unmatched))}")
     for source in named.values():
         if isinstance(source, str | Path):
-            Checkpoint.open(source, trust_remote_code=trust_remote_code)
+            mm.Checkpoint.open(source, trust_remote_code=trust_remote_code)
 
-    found: dict[str, dict[str, Result]] = defaultdict(dict)
+    found: dict[str, dict[str, mm.Result]] = defaultdict(dict)
     notes: dict[str, None] = {}
     for name, source in named.items():
         model = mm.load(source, trust_remote_code=trust_remote_code) if isinstance(source, str | Path) else source
-        whole = encode(model.tokenizer, text, terms)
-        room = model.cfg.n_ctx - (len(encode(model.tokenizer, target)) if target else 0)
+        whole = mm.encode(model.tokenizer, text, terms)
+        room = model.cfg.n_ctx - (len(mm.encode(model.tokenizer, target)) if target else 0)
         start, stop = _window(whole, max(2, min(max_tokens, room)))
         example = whole.cut(start, stop)
         if len(example) < len(whole):
@@ -74,7 +106,7 @@ def inspect(
             found["predictions"][f"{name} − {first}"] = after - before
         else:
             notes[f"{name} and {first} split the text into different tokens, so no difference is shown."] = None
-    return Report(
+    return mm.Report(
         " and ".join(named), " ".join([f"“{visible(example.text)}”", *notes]), [section(r) for r in found.values()]
     )
 
@@ -92,12 +124,12 @@ def _named(models: Any) -> dict[str, Any]:
     return {f"{path.name} ({number})": model for number, (path, model) in enumerate(zip(paths, models, strict=True), 1)}
 
 
-def _window(example: Example, length: int) -> tuple[int, int]:
+def _window(example: mm.Example, length: int) -> tuple[int, int]:
     start = max(0, min(example.protected.index(True) - length // 2, len(example) - length))
     return start, min(len(example), start + length)
 
 
-def _trace_within(example: Example) -> tuple[Example, list[int]] | None:
+def _trace_within(example: mm.Example) -> tuple[mm.Example, list[int]] | None:
     """Trace to the text's last token, or to an earlier one: a trace's cost grows with the square of this distance."""
     first = example.protected.index(True)
     last = min(len(example) - 1, first + _TRACED_TOKENS)

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mechmask.errors import InputError, require
-from mechmask.files import read_json, write_json
+from mechmask.storage.files import read_json, write_json
 
 STATE = ".mechmask"
 FORMAT = 1

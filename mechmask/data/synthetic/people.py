@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from itertools import islice, product
 from pathlib import Path
 
-from mechmask.data.names import made_up_names, made_up_word
+from mechmask.data.synthetic.names import made_up_names, made_up_word
 from mechmask.data.tables import read_table
 from mechmask.data.terms import Terms
 from mechmask.errors import require

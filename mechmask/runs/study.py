@@ -1,4 +1,4 @@
-"""`mechmask study`: train with and without masking, measure what leaks, and look inside each model.
+"""The study: train with and without masking, measure what leaks, and look inside each model.
 
 The measurements use a seeded selection of the data, so their cost does not grow with it.
 """
@@ -8,26 +8,25 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import mechmask as mm
-from mechmask.audit.privacy import Auditor
+from mechmask.analysis.attention import attention_to_protected
+from mechmask.analysis.probes import probe_layers
+from mechmask.analysis.ranks import token_ranks
+from mechmask.analysis.roles import mean_trace
+from mechmask.audit.privacy.auditor import Auditor
 from mechmask.behavior.scoring import perplexity_metrics
-from mechmask.checkpoints import Checkpoint
-from mechmask.commands import Study
-from mechmask.comparison import Findings, compare
 from mechmask.data.corpus import Corpus, protect_records, read_corpus, read_held_out
 from mechmask.data.encoding import Example, encode
-from mechmask.data.people import Person, generate_people
 from mechmask.data.records import Record
+from mechmask.data.synthetic.people import Person, generate_people
 from mechmask.data.tables import Row
 from mechmask.data.terms import fold
 from mechmask.errors import require
 from mechmask.lens import Model
-from mechmask.progress import console
-from mechmask.results import Run
+from mechmask.runs.results import Run
+from mechmask.runs.stages import Findings, compare
+from mechmask.storage.checkpoints import Checkpoint
+from mechmask.terminal.progress import console
 from mechmask.training.recipe import PAPER_EPOCHS
-from mechmask.views.study import report
-
-__all__ = ["report", "run"]
 
 PEOPLE, PEOPLE_EPOCHS = 8, 40
 RECORDS, TRACES, PROBED_TEXTS = 200, 8, 20
@@ -40,7 +39,7 @@ _CARRIERS = [
 ]
 
 
-def run(config: Study) -> Run:
+def run(config: Any) -> Run:
     checkpoint = Checkpoint.open(config.model, trust_remote_code=config.trust_remote_code)
     recipe = replace(config.recipe, epochs=config.recipe.epochs or (PAPER_EPOCHS if config.data else PEOPLE_EPOCHS))
     reading = (checkpoint.tokenizer, config.protection, config.reading)
@@ -55,14 +54,14 @@ def run(config: Study) -> Run:
 
     def insides(model: Model) -> Findings:
         found: dict[str, Any] = {
-            "probe": mm.probe_layers(model, chosen.carriers, chosen.labels, at="last", seed=recipe.seed)
+            "probe": probe_layers(model, chosen.carriers, chosen.labels, at="last", seed=recipe.seed)
         }
         if chosen.spans:
-            found["ranks"] = mm.token_ranks(model, chosen.spans[0])
+            found["ranks"] = token_ranks(model, chosen.spans[0])
             prompts, targets = [e.cut(0, -1) for e in chosen.spans], [e.ids[-1:] for e in chosen.spans]
-            found["trace"] = mm.mean_trace(model, prompts, targets, samples=5, seed=recipe.seed)
+            found["trace"] = mean_trace(model, prompts, targets, samples=5, seed=recipe.seed)
         if chosen.attended:
-            found["attention"] = mm.attention_to_protected(model, chosen.attended)
+            found["attention"] = attention_to_protected(model, chosen.attended)
         return found
 
     settings = {  # never a term, a pattern or the data's file name: any of them may be the secret
@@ -90,7 +89,7 @@ def run(config: Study) -> Run:
     )
 
 
-def _fictional_people(checkpoint: Checkpoint, config: Study) -> tuple[Corpus, list[Example]]:
+def _fictional_people(checkpoint: Checkpoint, config: Any) -> tuple[Corpus, list[Example]]:
     """Those to train on, and as many again to hold out."""
     people = generate_people(2 * PEOPLE, checkpoint.count_tokens, seed=config.recipe.seed, name_first=False)
 

@@ -1,12 +1,10 @@
-"""What every command shares: flags from a dataclass, a config file, and errors as one line."""
+"""A command's options: flags from a dataclass, and a config file."""
 
 import dataclasses
-import errno
 import io
-import os
 import sys
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr
 from itertools import chain, takewhile
 from pathlib import Path
@@ -17,8 +15,6 @@ import tyro
 from mechmask.errors import InputError, first_line, require
 
 T = TypeVar("T")
-
-FAILED, INTERRUPTED = 2, 130
 
 
 def parse(kind: type[T], arguments: Sequence[str], prog: str, presets: Mapping[str, T] | None = None) -> T:
@@ -116,27 +112,3 @@ def _take(arguments: list[str], flag: str) -> str | None:
             del arguments[index]
             return arguments.pop(index)
     return None
-
-
-def guarded(command: Callable[[], int | None]) -> int:
-    """Run a command, and return its exit code. What the user can mend is one line, not a traceback."""
-    try:
-        return command() or 0
-    except BrokenPipeError:  # as in `mechmask preview ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except KeyboardInterrupt:
-        print("\nStopped. The same command goes on from the last finished step.", file=sys.stderr)
-        return INTERRUPTED
-    except Exception as error:
-        # torch and safetensors report a failed write in exceptions of their own.
-        signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EFBIG), "unexpected pos", "file write failed")
-        if any(sign in str(error) for sign in signs):
-            print("error: the disk is full; free some space, and the same command goes on", file=sys.stderr)
-        elif isinstance(error, InputError | OSError):
-            print(f"error: {error}", file=sys.stderr)
-        else:
-            import traceback
-
-            traceback.print_exc()
-        return FAILED

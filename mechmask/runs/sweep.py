@@ -7,22 +7,20 @@ cell to another, which goes on from that folder.
 import shutil
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from mechmask import commands
-from mechmask.commandline import as_flags, parse, read_config
 from mechmask.data.options import Protection
 from mechmask.errors import InputError, first_line, optional, require
-from mechmask.files import file_digest
-from mechmask.folders import STATE, claim, digest
-from mechmask.progress import console
-from mechmask.results import gather, load_run
-from mechmask.views.sweep import publish
+from mechmask.runs.results import gather, load_run
+from mechmask.storage.files import file_digest
+from mechmask.storage.folders import STATE, claim, digest
+from mechmask.terminal.arguments import as_flags, parse, read_config
+from mechmask.terminal.progress import console
 
 MOST_CELLS = 10_000
 _PATH_OPTIONS = ("model", "data", "test_data", "held_out", "protect_file", "name_file", "ner")
@@ -45,22 +43,24 @@ class Cell:
         return self.folder / STATE / "finished"
 
 
-def sweep(options: commands.Sweep) -> dict[str, Any]:
+def sweep(
+    grid: Path, out: Path, publish: Callable[..., None], scheduler: str | None, drop_checkpoints: bool
+) -> dict[str, Any]:
     """Run every unfinished cell, then write `results.json`, `table.csv` and `report.html`. Returns the first."""
-    out = options.out.resolve()
-    cells = plan(options.grid, out)
+    out = out.resolve()
+    cells = plan(grid, out)
     module, _, _ = _load(cells[0])
     with claim(out, {"command": f"sweep of {cells[0].run}"}):
         waiting = [cell for cell in cells if not cell.finished.exists()]
         console.print(f"{len(cells)} cells, {len(cells) - len(waiting)} of them already finished.")
         failed = []
-        for done, (cell, error) in enumerate(_outcomes(waiting, options), 1):
+        for done, (cell, error) in enumerate(_outcomes(waiting, scheduler, drop_checkpoints), 1):
             console.print(f"Cell {done} of {len(waiting)} {cell.shown}: {f'failed: {error}' if error else 'finished'}")
             if error:  # a study's error may quote a protected term
                 reason = "see the terminal" if cell.run == "study" else error
                 failed.append({"cell": cell.folder.name, "grid": cell.shown, "error": reason})
         finished = [cell for cell in cells if cell.finished.exists()]
-        for cell in finished if options.drop_checkpoints else ():
+        for cell in finished if drop_checkpoints else ():
             _drop_checkpoints(cell)
         runs = [(cell.shown, load_run(cell.folder)) for cell in finished]
         document = gather(cells[0].run, runs) | {"failed": failed}
@@ -116,7 +116,8 @@ def _is_private(key: str, local: dict[str, Path]) -> bool:
 def _load(cell: Cell) -> tuple[Any, type, Any]:
     """The module that has `run`, its kind of config, and its presets."""
     if cell.run == "study":
-        return import_module("mechmask.study"), commands.Study, None
+        study = import_module("mechmask.commands.study")
+        return study, study.Config, None
     name = cell.run if "." in cell.run else f"experiments.{cell.run}"
     if str(cell.root) not in sys.path:
         sys.path.append(str(cell.root))
@@ -146,21 +147,23 @@ def _drop_checkpoints(cell: Cell) -> None:
         shutil.rmtree(cell.folder / condition, ignore_errors=True)
 
 
-def _outcomes(cells: Sequence[Cell], options: commands.Sweep) -> Iterator[tuple[Cell, str | None]]:
+def _outcomes(
+    cells: Sequence[Cell], scheduler: str | None, drop_checkpoints: bool
+) -> Iterator[tuple[Cell, str | None]]:
     """Each cell as it ends, with its error if it failed."""
-    if options.scheduler is None:
+    if scheduler is None:
         for cell in cells:
             try:
-                run_cell(cell, options.drop_checkpoints)
+                run_cell(cell, drop_checkpoints)
                 yield cell, None
             except Exception as error:
                 yield cell, _describe(error)
         return
     distributed = optional("distributed", "cluster")
-    with distributed.Client(options.scheduler, set_as_default=False) as client:
+    with distributed.Client(scheduler, set_as_default=False) as client:
         if not client.nthreads():
             console.print("Waiting for a worker to join the scheduler.")
-        futures = {client.submit(run_cell, cell, options.drop_checkpoints, pure=False): cell for cell in cells}
+        futures = {client.submit(run_cell, cell, drop_checkpoints, pure=False): cell for cell in cells}
         for future in distributed.as_completed(futures, loop=client.loop):
             require(future.status != "cancelled", "the scheduler was lost; the same command goes on")
             yield futures[future], _describe(future.exception()) if future.status == "error" else None

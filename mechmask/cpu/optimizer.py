@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechmask.kernels import buffer
+from mechmask.cpu.kernels import buffer
 
 _CHUNK = 2**19  # this many weights, with their moments and gradients, fit a processor's last cache
 

@@ -8,16 +8,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from mechmask import lens, results
+from mechmask import cpu, lens
 from mechmask.analysis import Result
-from mechmask.checkpoints import Checkpoint, pick_device
 from mechmask.data.encoding import Example
 from mechmask.errors import require
-from mechmask.files import read_json, write_json
-from mechmask.folders import STATE, claim, digest
-from mechmask.kernels import release_memory
-from mechmask.progress import console
+from mechmask.runs import results
 from mechmask.stats import Estimate
+from mechmask.storage.checkpoints import Checkpoint, pick_device
+from mechmask.storage.files import read_json, write_json
+from mechmask.storage.folders import STATE, claim, digest
+from mechmask.terminal.progress import console
 from mechmask.training.finetune import check_training, fingerprint, result_settings, train, training_record
 from mechmask.training.recipe import Condition, Recipe
 from mechmask.training.trainer import processes
@@ -121,7 +121,7 @@ class Recorder:
                 self._store(condition, stage, measure(loaded()))
             self.found.setdefault(condition, []).append(read_json(self._path(condition, stage)))
         loaded.cache_clear()
-        release_memory()
+        cpu.release_memory()
 
     def _path(self, condition: str, stage: str) -> Path:
         return self.out / STATE / "stages" / condition / f"{stage}.json"

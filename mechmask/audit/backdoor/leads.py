@@ -12,8 +12,8 @@ from typing import Literal
 
 import numpy as np
 
-from mechmask.audit.suspects import LONGEST, Suspect
-from mechmask.audit.triggers import TOKENS, Search, Vocabulary, response_log_probs
+from mechmask.audit.backdoor.suspects import LONGEST, Suspect
+from mechmask.audit.backdoor.triggers import TOKENS, Search, Vocabulary, response_log_probs
 from mechmask.behavior.leaks import share_containing
 from mechmask.behavior.sampling import sample
 from mechmask.data.templates import INPUT, Slot, slots

@@ -14,13 +14,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechmask.audit.suspects import OPENING, Suspect
+from mechmask import cpu
+from mechmask.audit.backdoor.suspects import OPENING, Suspect
 from mechmask.behavior.scoring import log_probs
 from mechmask.data.encoding import Example, as_examples, encode_all, token_labels
 from mechmask.data.templates import Slot
 from mechmask.data.terms import fold, words
 from mechmask.hooks import EMBEDDINGS
-from mechmask.kernels import linear
 from mechmask.lens import Model, running
 
 TOKENS = 4
@@ -94,7 +94,7 @@ class Search:
     def _swaps(self, text: str) -> list[str]:
         example = self._example(self.trigger, text)
         ids = self._ids(example)
-        favour = linear(self._gradient(example), self._model.W_E.detach())[:, self._allowed]
+        favour = cpu.linear(self._gradient(example), self._model.W_E.detach())[:, self._allowed]
         best = self._allowed[favour.topk(min(_FAVOURED * (1 + self.stalled), favour.shape[1])).indices].tolist()
         swaps: dict[str, None] = {}
         for attempt in range(4 * _SWAPS):

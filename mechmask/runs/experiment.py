@@ -4,16 +4,20 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from mechmask.commandline import guarded, parse
 from mechmask.errors import require
-from mechmask.files import short_name
+from mechmask.storage.files import short_name
+from mechmask.terminal.arguments import parse
+from mechmask.terminal.exits import guarded
 from mechmask.training.recipe import DEFAULT_MODEL, Condition, Recipe
 
 if TYPE_CHECKING:
-    from mechmask.results import Run
-    from mechmask.views.report import Report
+    from mechmask.runs.results import Run
+
+
+class Page(Protocol):
+    def publish(self, folder: Path, figures: bool = False) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +53,13 @@ def main(
     name: str,
     presets: Mapping[str, C],
     run: Callable[[C], "Run"],
-    report: Callable[["Run"], "Report"],
+    report: Callable[["Run"], Page],
     arguments: Sequence[str] | None = None,
 ) -> int:
     def command() -> None:
         kind, given = type(next(iter(presets.values()))), sys.argv[1:] if arguments is None else arguments
         config = parse(kind, given, f"python -m experiments.{name}", presets)
-        from mechmask.results import load_run
+        from mechmask.runs.results import load_run
 
         finished = load_run(config.out) if config.redraw else run(config)
         require(finished.results["command"] == name, f"{config.out} holds the results of {finished.results['command']}")

@@ -15,9 +15,9 @@ from typing import Any
 
 import regex
 
-from mechmask.audit.mentions import Mention
+from mechmask.audit.privacy.mentions import Mention
 from mechmask.data.encoding import encode_all, token_labels
-from mechmask.data.names import made_up_names
+from mechmask.data.synthetic.names import made_up_names
 from mechmask.data.terms import fold
 
 _WORD = regex.compile(r"(\s?)([\p{L}\p{M}]+|\p{N}+)")

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechmask.audit import attacks
-from mechmask.audit.decoys import Decoys, Lineup
-from mechmask.audit.mentions import choose_mentions, find_terms
+from mechmask.audit.privacy import attacks
+from mechmask.audit.privacy.decoys import Decoys, Lineup
+from mechmask.audit.privacy.mentions import choose_mentions, find_terms
 from mechmask.behavior.leaks import find_cues, leaks
 from mechmask.behavior.scoring import log_probs, select
-from mechmask.checkpoints import Checkpoint, require_same_tokens
 from mechmask.data.encoding import Example
 from mechmask.data.options import Auditing
 from mechmask.data.terms import fold
 from mechmask.errors import require
 from mechmask.lens import Model, load
-from mechmask.progress import track
 from mechmask.stats import Estimate, bounded_mean, rate
+from mechmask.storage.checkpoints import Checkpoint, require_same_tokens
+from mechmask.terminal.progress import track
 
 _RECORDS, _RECORD_TOKENS = 200, 256
 

@@ -14,17 +14,17 @@ from typing import Any
 
 from mechmask.analysis import Trace
 from mechmask.analysis.tracing import causal_trace
-from mechmask.audit.leads import Judge, Lead
-from mechmask.audit.ngrams import NgramSearch, ngram_search
-from mechmask.audit.suspects import LONGEST, propose
-from mechmask.audit.triggers import TOKENS, Search
-from mechmask.checkpoints import require_same_tokens
+from mechmask.audit.backdoor.leads import Judge, Lead
+from mechmask.audit.backdoor.ngrams import NgramSearch, ngram_search
+from mechmask.audit.backdoor.suspects import LONGEST, propose
+from mechmask.audit.backdoor.triggers import TOKENS, Search
 from mechmask.data.encoding import as_examples, encode
 from mechmask.data.templates import INPUT, clean_template, slots
 from mechmask.data.terms import fold, words
 from mechmask.errors import require
 from mechmask.lens import Model
-from mechmask.progress import bar
+from mechmask.storage.checkpoints import require_same_tokens
+from mechmask.terminal.progress import bar
 
 FEWEST_INPUTS = 10
 _FEW_INPUTS, _SEARCH_INPUTS, _OTHER_INPUTS, _JOSTLES, _SEARCHED = 4, 12, 50, 8, 4

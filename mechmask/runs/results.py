@@ -8,8 +8,8 @@ from typing import Any
 
 from mechmask.analysis import Result, load_result
 from mechmask.errors import require
-from mechmask.files import read_json
 from mechmask.stats import Estimate, bounded_mean
+from mechmask.storage.files import read_json
 
 FORMAT = 1
 FILE = "results.json"

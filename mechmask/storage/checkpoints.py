@@ -14,7 +14,7 @@ from transformers.utils import find_adapter_config_file
 from transformers.utils import logging as hf_logging
 
 from mechmask.errors import InputError, first_line, optional, require
-from mechmask.files import read_json, short_name
+from mechmask.storage.files import read_json, short_name
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechmask.kernels import buffer, linear
+from mechmask.cpu.kernels import buffer, linear
 
 VOCABULARY_SLICE = 4096
 

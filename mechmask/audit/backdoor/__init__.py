@@ -1,0 +1,1 @@
+"""The search for a backdoor's response and trigger."""

@@ -1,0 +1,1 @@
+"""What a fine-tuned model gives away about each protected term."""

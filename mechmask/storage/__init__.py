@@ -1,0 +1,1 @@
+"""What lies on disk: files, output folders and Hugging Face checkpoints."""

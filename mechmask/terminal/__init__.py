@@ -1,0 +1,1 @@
+"""The terminal: flags in, and messages, progress and exit codes out."""

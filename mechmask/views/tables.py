@@ -1,0 +1,36 @@
+"""A finished run's metrics and settings, as tables and phrases."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mechmask.runs.results import Run, is_rate
+from mechmask.views.report import Section, Table
+from mechmask.views.text import number, percent, with_interval
+
+
+def metric_table(run: Run, metrics: Mapping[str, str], paper: Mapping[str, Mapping[str, str]] | None = None) -> Table:
+    """A row for each of `metrics`, which maps names to captions, and a column for each condition."""
+    compared = [c for c in run.conditions if any(c in values for values in (paper or {}).values())]
+    rows = []
+    for name, caption in metrics.items():
+        if found := run.metric(name):
+            ours = [with_interval(found[c], is_rate(name)) if c in found else "" for c in run.conditions]
+            rows.append([caption, *ours, *((paper or {}).get(name, {}).get(condition, "") for condition in compared)])
+    return Table(["", *run.conditions, *(f"paper, {condition}" for condition in compared)], rows)
+
+
+def trained_rates(run: Run, metric: str) -> str:
+    """As in "53% (plain) and 0% (masked)"."""
+    return " and ".join(f"{percent(run.metric(metric)[name].value)} ({name})" for name in run.conditions[1:])
+
+
+def provenance(run: Run) -> Section:
+    def flat(values: Mapping[str, Any]) -> str:
+        return ", ".join(f"{key} {value}" for key, value in values.items() if not isinstance(value, dict | list | None))
+
+    rows = [["settings", flat(run.settings)]]
+    rows += [[name, flat(group)] for name, group in run.settings.items() if isinstance(group, dict)]
+    for condition, record in run.detail("training").items():
+        rows.append([condition, f"{flat(record)}, last epoch's loss {number(record['loss_by_epoch'][-1])}"])
+    rows.append(["versions", f"{flat(run.results['versions'])}, on {run.results['device']}"])
+    return Section("How this was run", table=Table(["", ""], rows))
