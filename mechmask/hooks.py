@@ -7,11 +7,15 @@
 functions it may also be `"protected"`: the protected tokens of each prompt, wherever they lie.
 """
 
+import math
+import re
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechmask.data.encoding import Example
@@ -20,6 +24,7 @@ from mechmask.lens.forward import WINDOW, Hook
 
 Positions = int | Iterable[int] | Example | Literal["protected"]
 Heads = int | Iterable[int] | None
+Direction = Tensor | ArrayLike
 
 EMBEDDINGS = "hook_embed"
 """The token embeddings, before positions are added: [batch, position, d_model]."""
@@ -139,6 +144,48 @@ def add_noise(
         return activation
 
     return edit(name, noisy, places.listed or positions)
+
+
+def steer(name: str, direction: Direction, positions: Positions | None = None, *, scale: float = 1.0) -> Hook:
+    """Add `scale` times `direction`: one vector, or the [layer, d_model] result of `mm.direction`."""
+    vector = _vector(name, direction)
+    require(math.isfinite(scale), f"scale must be a finite number, not {scale}")
+    return edit(name, lambda activation: activation + scale * _fitted(vector, name, activation), positions)
+
+
+def remove_direction(name: str, direction: Direction, positions: Positions | None = None) -> Hook:
+    """Project `direction` out (directional ablation): x - (x . u) u, where u is its unit vector."""
+    vector = _vector(name, direction)
+    vector = vector / vector.norm()
+
+    def project_out(activation: Tensor) -> Tensor:
+        unit = _fitted(vector, name, activation)
+        return activation - (activation @ unit)[..., None] * unit
+
+    return edit(name, project_out, positions)
+
+
+def _vector(name: str, direction: Direction) -> Float[Tensor, "width"]:
+    """`direction` itself, or its row for the block that `name` lies in."""
+    values = direction.detach() if isinstance(direction, Tensor) else torch.from_numpy(np.array(direction, dtype=float))
+    shape = list(values.shape)
+    require(values.ndim in (1, 2), f"a direction must have shape [d_model] or [layer, d_model], not {shape}")
+    if values.ndim == 2:
+        block = re.match(r"blocks\.(\d+)\.", name)
+        if block is None:
+            raise InputError(f"{name} lies in no block, so pick the direction's layer yourself: direction[layer]")
+        layer = int(block[1])
+        require(layer < len(values), f"the direction has {len(values)} layers, and so none for {name}")
+        values = values[layer]
+    require(values.isfinite().all(), f"the direction for {name} holds NaN or infinity")
+    require(values.any(), f"the direction for {name} is zero, so the hook would do nothing")
+    return values.cpu().double()
+
+
+def _fitted(vector: Float[Tensor, "width"], name: str, activation: Tensor) -> Float[Tensor, "width"]:
+    width = activation.shape[-1]
+    require(len(vector) == width, f"the direction has width {len(vector)}, but {name} has width {width}")
+    return vector.to(activation)
 
 
 def block_attention(layer: int, keys: Positions = "protected", *, heads: Heads = None) -> Hook:

@@ -19,7 +19,7 @@ def projection_of(block):
     return next(module for name, module in attention_of(block).named_modules() if name.split(".")[-1] in names)
 
 
-def _watch(block, site, function):
+def watch(block, site, function):
     """Call `function` on the site's tensor, which it may change in place."""
     if site == "head":
         return projection_of(block).register_forward_pre_hook(lambda _, inputs: function(inputs[0]))
@@ -41,7 +41,7 @@ def trace(hf, example, target, noise=None, swap=None, site="residual", window=1)
     def probability(embeddings, watchers):
         with ExitStack() as stack:
             for layer, function in watchers.items():
-                stack.enter_context(_watch(layers[layer], site, function))
+                stack.enter_context(watch(layers[layer], site, function))
             log_probs = hf(inputs_embeds=embeddings, use_cache=False).logits.double().log_softmax(-1)
         return sum(log_probs[:, len(example) - 1 + i, token] for i, token in enumerate(target)).exp().mean().item()
 

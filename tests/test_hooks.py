@@ -83,3 +83,40 @@ def test_mistakes_are_errors_and_not_silent(model, example):
         run(model, example, hooks.block_attention(0))
     with pytest.raises(mm.InputError, match="no hook named"):
         mm.sample(model, ["a"], hooks=[hooks.ablate(hooks.residual(7))])
+
+
+def test_steering_and_removing_a_direction_match_hugging_face(pair, example):
+    directions = np.random.default_rng(0).normal(size=(3, 32))
+    vector = torch.tensor(directions[1]).float()
+
+    def steered(stream):
+        stream[:, 2] += 0.5 * vector
+
+    def removed(stream):
+        stream -= (stream @ vector)[..., None] * vector / vector.square().sum()
+
+    name = hooks.residual(1)
+    for hook, change in (
+        (hooks.steer(name, directions, 2, scale=0.5), steered),
+        (hooks.remove_direction(name, vector), removed),
+    ):
+        with oracle.watch(oracle.blocks(pair.hf)[1], "residual", change):
+            expected = oracle.log_probs(pair.hf, example.ids)
+        torch.testing.assert_close(run(pair.model, example, hook)[0].log_softmax(-1), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("factory", [hooks.steer, hooks.remove_direction])
+@pytest.mark.parametrize(
+    ("name", "direction", "reason"),
+    [
+        (hooks.residual(1), np.zeros(32), "is zero"),
+        (hooks.residual(1), np.full(32, np.nan), "NaN"),
+        (hooks.residual(1), np.ones(1), "width 1"),
+        (hooks.residual(1), np.ones((1, 32)), "1 layers"),
+        (hooks.residual(1), np.ones((1, 3, 32)), "shape"),
+        (hooks.EMBEDDINGS, np.ones((3, 32)), "no block"),
+    ],
+)
+def test_an_unusable_direction_is_refused(model, example, factory, name, direction, reason):
+    with pytest.raises(mm.InputError, match=reason):
+        run(model, example, factory(name, direction))
