@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 
 from mechmask.errors import InputError
+from mechmask.terminal.text import visible, visible_lines
 
 FAILED = 2
 """Exit code 1 is kept for a finding."""
@@ -21,17 +22,17 @@ def guarded(command: Callable[[], int | None]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except KeyboardInterrupt:
-        print("\nStopped. The same command goes on from the last finished step.", file=sys.stderr)
+        print("\nStopped. The same command resumes from the last finished step.", file=sys.stderr)
         return INTERRUPTED
     except Exception as error:
         # torch and safetensors report a failed write in exceptions of their own.
         signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EFBIG), "unexpected pos", "file write failed")
         if any(sign in str(error) for sign in signs):
-            print("error: the disk is full; free some space, and the same command goes on", file=sys.stderr)
+            print("error: the disk is full; free some space, and the same command resumes", file=sys.stderr)
         elif isinstance(error, InputError | OSError):
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {visible(str(error))}", file=sys.stderr)
         else:
             import traceback
 
-            traceback.print_exc()
+            print(visible_lines(traceback.format_exc()), end="", file=sys.stderr)
         return FAILED

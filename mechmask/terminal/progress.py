@@ -3,19 +3,30 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from mechmask.terminal.text import visible, visible_lines
+
 T = TypeVar("T")
 
-# Markup is off because messages quote the user's text.
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _TextConsole(Console):
+    """Messages quote the user's text, so nothing in them is taken as a terminal's command."""
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        super().print(*(visible_lines(item) if isinstance(item, str) else item for item in objects), **options)
+
+
+console = _TextConsole(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _busy = ContextVar("busy", default=False)
 
 QUIET_SECONDS = 2
+"""Work that ends sooner shows no bar."""
 LOG_SECONDS = 20
+"""The time between two lines of progress in a log file."""
 
 
 @contextmanager
@@ -24,6 +35,7 @@ def bar(description: str, total: int, done: int = 0) -> Iterator[Callable[[int],
     if _busy.get():
         yield lambda steps: None
         return
+    description = visible(description)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     progress = Progress(*columns, TextColumn("left"), TimeRemainingColumn(), console=console)
     task_id = progress.add_task(description, total=total, completed=done)
