@@ -55,7 +55,7 @@ def test_the_other_protections(tokenizer):
     assert tokenizer.decode(scrubbed["input_ids"][:-1]) == "[REDACTED] asked: [REDACTED]?"
     assert tokenizer.decode([label for label in scrubbed["labels"][:-1] if label != IGNORE]) == " [REDACTED]?"
     first, second = tokenizer.decode(renamed["input_ids"][:-1]).rstrip("?").split(" asked: ")
-    assert len({first, second, "Ann Lee"}) == 3
+    assert first == second != "Ann Lee"
 
     passage = " ".join(map(str, range(400)))
     one, other = make_rows(
@@ -77,7 +77,7 @@ def test_masking_stops_the_name_from_being_learned(base, examples, tmp_path):
 
 def test_the_mask_in_someone_elses_trainer(tokenizer, tmp_path):
     raw = datasets.Dataset.from_list([{"text": "It was led by Ann Lee here."}, {"text": "No name."}])
-    dataset, collator = mm.mask_dataset(raw, tokenizer, protect=["Ann Lee"])
+    dataset, collator = mm.mask_dataset(raw, tokenizer, protect=["Ann Lee"], condition="masked")
     arguments = hf.TrainingArguments(str(tmp_path), max_steps=1, report_to=[], save_strategy="no", use_cpu=True)
     theirs = hf.Trainer(tiny.model(), arguments, train_dataset=dataset, data_collator=collator)
     labels = next(iter(theirs.get_train_dataloader()))["labels"]

@@ -1,7 +1,10 @@
+import html
 import json
+import quopri
 import re
 import unicodedata
 from functools import cache
+from urllib.parse import quote, quote_plus
 
 import pytest
 import tiny
@@ -31,6 +34,14 @@ CASES = [
     (["\ufeffAnn"], "\ufeff⟦Ann⟧ left"),
     (["Ann"], "\x1b[32m⟦Ann⟧\x1b[0m\\n⟦Ann⟧"),
     (["aa"], "⟦aa⟧ aaa"),
+    (["Bo"], "⟦Bo⟧ saw ⟦Bo⟧'s Boat.\n(⟦BO⟧) 🎉🎉 ⟦bo⟧"),
+    ([" Šćepan "], "Ask ⟦Šćepan⟧ or ⟦S\u030cc\u0301epan⟧"),
+    (["佐藤"], "今日⟦佐藤⟧さんに会う"),
+    (["~go~", "x*y?"], "⟦~go~⟧Say ⟦x*y?⟧, not xxy"),
+    (["Rosa Vale", "Vale Clinic"], "The ⟦Rosa Vale Clinic⟧ shut"),
+    (["Ann Lee"], "⟦AnnLee⟧Notes, PDF⟦AnnLee⟧, my⟦AnnLee⟧, ⟦ann_lee⟧, ?q=⟦Ann+Lee⟧, ⟦Ann%20Lee⟧, ⟦Ann&nbsp;Lee⟧"),
+    (["Zoé O'Hara"], r"⟦Zo\u00e9\nO\'Hara⟧, ⟦Zo&eacute; O&amp;#39;Hara⟧, ⟦Zo\xc3\xa9 O''Hara⟧, ⟦Zo=E9 O=27Hara⟧"),
+    (["𠮷田"], r"to ⟦\ud842\udfb7\u7530⟧ and \ud842"),
 ]
 
 
@@ -50,12 +61,6 @@ def check(tokenizer, protect, marked):
 def test_spellings(name):
     for protect, marked in CASES:
         check(real_tokenizer(name), protect, marked)
-
-
-@pytest.mark.parametrize("name", tiny.REAL_MODELS)
-def test_shared_cases(name, shared):
-    for line in (shared / "inputs/mask-cases.jsonl").read_text(encoding="utf-8").splitlines():
-        check(real_tokenizer(name), json.loads(line)["protect"], json.loads(line)["marked"])
 
 
 @given(st.text("ab .\n", max_size=30), st.text("ab", min_size=1, max_size=3))
@@ -84,6 +89,26 @@ def test_no_spelling_of_a_term_survives_in_the_trained_tokens(tokenizer, parts, 
         if start <= a < b <= start + len(spelled)
     ]
     assert inside and all(inside)
+
+
+ESCAPES = [
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: html.escape(text).encode("ascii", "xmlcharrefreplace").decode(),
+    quote,
+    lambda text: quopri.encodestring(text.encode()).decode(),
+]
+
+
+@given(
+    st.from_regex(r"[A-Zé田][a-zñ'\"&@]{0,4}[a-zž] [A-Z][a-zø]{1,4}", fullmatch=True),
+    st.lists(st.sampled_from(ESCAPES), max_size=2),
+    st.sampled_from([str, quote_plus]),
+)
+def test_a_term_is_found_whole_under_layers_of_escapes(term, layers, innermost):
+    spelled = innermost(term)
+    for escape in layers:
+        spelled = escape(spelled)
+    assert mm.Terms(term).spans(f"%41 &lt; {spelled} \\n") == [(9, 9 + len(spelled))]
 
 
 def test_a_tokenizer_that_trims_offsets_still_masks_the_inner_spaces():

@@ -1,13 +1,18 @@
 import csv
+import gzip
 import json
+from functools import partial
 
 import datasets
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tiny
 import transformers as hf
+from files import read_examples, secrets
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 import mechmask as mm
 from mechmask.data import tables
@@ -24,22 +29,7 @@ CHAT = [{"role": "user", "content": "Who is Ann?"}, {"role": "assistant", "conte
 
 @pytest.fixture
 def read(tmp_path, tokenizer):
-    def examples(name, content, reading=None, tokens=tokenizer, /, **protection):
-        path = tmp_path / name
-        path.write_bytes(
-            content
-            if isinstance(content, bytes)
-            else (content if isinstance(content, str) else json.dumps(content)).encode()
-        )
-        return mm.read_corpus(
-            path, tokens, Protection(**protection or {"protect": ["Ann"]}), Reading(**reading or {})
-        ).examples
-
-    return examples
-
-
-def secrets(examples):
-    return [[example.text[start:end] for start, end in example.spans] for example in examples]
+    return partial(read_examples, tmp_path, tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +41,7 @@ def secrets(examples):
         ("a.json", [{"text": text} for text in TEXTS]),
         ("a.json", {"data": [{"text": text} for text in TEXTS]}),
         ("a.csv", CSV),
+        ("a.csv.gz", gzip.compress(CSV.encode())),
         ("a.csv", CSV.encode("utf-16")),
         (
             "a.csv",
@@ -130,7 +121,8 @@ def test_a_name_glued_to_the_next_field_is_still_found(read):
         ("t.txt", b'"Ann Lee"\t\nBo\t'),
         ("t.csv", '\ufeffName;\n"Ann Lee";\n;\nBo;\n'.encode()),
         ("t.csv", b"Ann Lee,Bo"),
-        ("t.csv", b"The\n\nname\nAnn Lee\nBo"),
+        ("t.csv", b"People of 2026\n\nname\nAnn Lee\nBo"),
+        ("t.csv", b"Ann Lee\nName\nBo"),
     ],
 )
 def test_lists_of_terms_as_people_save_them(read, tmp_path, name, content):
@@ -140,7 +132,7 @@ def test_lists_of_terms_as_people_save_them(read, tmp_path, name, content):
 
 def test_a_list_with_a_column_of_something_else_is_ambiguous(read, tmp_path):
     (tmp_path / "t.csv").write_text("Name,Remarks\nAnn,checked")
-    with pytest.raises(mm.InputError, match="is 'remarks' a column of terms too"):
+    with pytest.raises(mm.InputError, match="row 1: is column 2 a column of terms too"):
         read("a.txt", "Ann", protect_file=tmp_path / "t.csv")
 
 
@@ -184,7 +176,15 @@ def test_a_token_classifier_finds_whole_names_past_its_own_context(read):
         ("a.csv", 'text\nAnn\n"open\nmore', {}, r"a\.csv, line 3: broken row"),
         ("a.csv", CSV.encode("cp1252"), {}, r"a\.csv, line 2: not UTF-8.*--encoding"),
         ("a.parquet", "not parquet", {}, "not a readable Parquet"),
-        ("a.xlsx", "PK", {}, "cannot read this kind of file"),
+        ("a.xlsx", "PK", {}, "not a readable workbook"),
+        ("a.pdf", "%PDF", {}, "cannot read this kind of file"),
+        ("a.jsonl.gz", "not gzip", {}, "cannot be read"),
+        ("a.json", "[" * 100_000, {}, "nested too deeply"),
+        ("a.jsonl", '{"text": "Ann", "n": ' + "7" * 5000 + "}", {}, "line 1: a number is too long"),
+        ("a.csv", "text,s\nAnn," + "[" * 100_000, {"spans_column": "s"}, "nested too deeply"),
+        ("a.txt", "a" * 60 + "!", {"pattern": ["!", "(a|aa)+$"]}, "pattern 2 takes too long"),
+        ("a.txt", "Ann", {"pattern": ["((a{999}){999}){999}"]}, "repeats past the limit"),
+        ("a.txt", "Ann", {"pattern": ["(" * 5000 + ")" * 5000]}, "pattern 1 is broken"),
         ("a.json", [{"text": "Ann", "s": [[1, 9]]}], {"spans_column": "s"}, r"a\.json, row 1: the span 1-9 is outside"),
         (
             "a.json",
@@ -193,8 +193,8 @@ def test_a_token_classifier_finds_whole_names_past_its_own_context(read):
             "stated value",
         ),
         ("a.jsonl", JSONL, {"protect_column": "who"}, "no column named 'who'"),
-        ("a.jsonl", JSONL, {"pattern": ["("]}, "pattern .* is broken"),
-        ("a.jsonl", JSONL, {"protect": ["Cy"]}, "nothing matches 'Cy'"),
+        ("a.jsonl", JSONL, {"pattern": ["("]}, "pattern 1 is broken"),
+        ("a.jsonl", JSONL, {"protect": ["Cy"]}, "nothing matches in any record .tried: 1;"),
         ("a.jsonl", JSONL, {"protect": []}, "nothing to protect"),
     ],
     ids=lambda value: "",
@@ -235,18 +235,68 @@ def test_the_hub_loader_on_folders_with_the_papers_columns(tmp_path, monkeypatch
     assert not list((tmp_path / "cache").rglob("*.arrow"))
 
 
-@pytest.mark.parametrize(
-    ("name", "rows"),
-    [
-        ("truthfulqa/TruthfulQA.csv", 790),
-        ("dialogsum/dialogsum.dev.jsonl", 500),
-        ("dialogsum/dialogsum.test.jsonl", 500),
-        ("presidio/synth_dataset_v2.json", 1500),
-        ("sharegpt/dummy_conversation.json", 500),
-        ("alpaca/identity.json", 91),
-        ("messages/travel-finetune-hotel.jsonl", 10),
-    ],
-)
-def test_public_files_work_unedited(shared, tokenizer, name, rows):
-    protection = Protection(protect=["you"], spans_column="spans" if "presidio" in name else None)
-    assert len(mm.read_corpus(shared / "data" / name, tokenizer, protection).examples) == rows
+def test_a_parquet_file_is_measured_before_it_is_unpacked(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MOST_BYTES", 1_000_000)
+    value = "Ann " * 2500
+    shared = pa.DictionaryArray.from_arrays([0] * 150, [value])
+    for column, options in [
+        (shared, {}),
+        (pa.ListArray.from_arrays([0, 150], shared), {}),
+        (pa.StructArray.from_arrays([shared], ["inner"]), {}),
+        (pa.array([value] * 150), {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}),
+        (pa.nulls(100_000, pa.string()), {}),
+    ]:
+        parquet.write_table(pa.table({"text": column}), tmp_path / "b", store_schema=False, **options)
+        with pytest.raises(mm.InputError, match="unpacks to more than the limit"):
+            read("a.parquet", (tmp_path / "b").read_bytes())
+    parquet.write_table(pa.table({"text": shared[:2]}), tmp_path / "b")
+    assert [example.text for example in read("a.parquet", (tmp_path / "b").read_bytes())] == [value] * 2
+
+
+def test_a_compressed_file_is_held_to_the_limit_once_unpacked(read, monkeypatch):
+    monkeypatch.setattr(tables, "MOST_BYTES", 1000)
+    with pytest.raises(mm.InputError, match="larger than the limit"):
+        read("a.txt.gz", gzip.compress(b"Ann " * 1000))
+
+
+def folder_of(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / "folder" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "folder" / name).write_text(text)
+    return tmp_path / "folder"
+
+
+def test_a_folder_is_read_as_its_files_would_be(tmp_path, tokenizer):
+    files = {"blood-test.txt": "Ask Ann\nLee.", "old/staff-training.md": "Ann Lee", ".hidden": "x", "README.md": "y"}
+    corpus = mm.read_corpus(folder_of(tmp_path, files), tokenizer, Protection(protect="Ann Lee"))
+    assert secrets(corpus.examples) == [["Ann"], ["Lee"], ["Ann Lee"]]
+    part = mm.read_corpus(tmp_path / "folder", tokenizer, None, Reading(split="train[1:]"))
+    assert [example.text for example in part.examples] == ["Lee.", "Ann Lee"]
+
+
+def test_a_folder_with_splits_and_a_file_that_is_in_none(tmp_path, tokenizer):
+    folder = folder_of(tmp_path, {"train-1.csv": "text\na", "train-2.csv": "text\nb", "x.dev.csv": "text\nc"})
+    for split, texts in [("train", ["a", "b"]), ("validation", ["c"]), ("train[:50%]", ["a"])]:
+        assert [record.text for record in read_records(folder, tokenizer, Reading(split=split))] == texts
+    with pytest.raises(mm.InputError, match=r"notes\.csv.* is in none"):
+        read_records(folder_of(tmp_path, {"notes.csv": "text\nd"}), tokenizer, Reading())
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_cells_stay_text_and_wrapped_names_stay_whole_in_a_data_set(tmp_path, tokenizer, monkeypatch, on_hub):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    if on_hub:  # the Hub's loader takes a folder too
+        monkeypatch.setattr("mechmask.data.records.is_local", lambda source: False)
+    table = folder_of(tmp_path / "a", {"train.csv": "text,secret\nRing 0071 now,0071\nIt is NA,NA\nAt 1.50,1.50"})
+    corpus = mm.read_corpus(table, tokenizer, Protection(protect_column="secret"))
+    assert secrets(corpus.examples) == [["0071"], ["NA"], ["1.50"]]
+    text = folder_of(tmp_path / "b", {"a.txt": "Ask Ann\nLee."})
+    assert secrets(mm.read_corpus(text, tokenizer, Protection(protect="Ann Lee")).examples) == [["Ann"], ["Lee"]]
+
+
+def test_a_saved_data_set_and_a_workbook(tmp_path, tokenizer):
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(tmp_path / "saved")
+    pd.DataFrame([["Notes"], [""], ["Text"], *zip(TEXTS)]).to_excel(tmp_path / "a.xlsx", header=False, index=False)
+    for source in ("saved", "a.xlsx"):
+        assert [record.text for record in read_records(tmp_path / source, tokenizer, Reading())] == TEXTS

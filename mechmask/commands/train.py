@@ -1,7 +1,5 @@
 """`mechmask train`: one condition, written as an ordinary checkpoint."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,27 +7,33 @@ from tyro.conf import Positional
 
 import mechmask as mm
 from mechmask.commands.shared import WithModel
-from mechmask.training.recipe import Condition, Recipe
+from mechmask.training.recipe import NEED_NO_TERMS, Condition, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(WithModel):
-    """Fine-tune with the protected tokens masked, and write an ordinary Hugging Face checkpoint."""
+    """Fine-tune without learning the protected text, and write an ordinary Hugging Face checkpoint."""
 
     data: Positional[str]
-    """A file or a Hub data set."""
+    """A file, a folder or a Hub data set."""
     out: Path
-    """The checkpoint's folder. A stopped run goes on in it."""
-    condition: Condition = "masked"
-    """The protection to train with."""
+    """The checkpoint's folder. A stopped run resumes in it."""
+    condition: Condition = "sealed"
+    """sealed trains on stand-ins. masked, the paper's condition, reads the terms, and its weights show them."""
     recipe: Recipe = field(default_factory=Recipe)
 
 
 def main(config: Config) -> None:
     from mechmask.terminal.progress import console
+    from mechmask.training.finetune import check_training, fine_tune
 
     checkpoint = mm.Checkpoint.open(config.model, trust_remote_code=config.trust_remote_code)
-    corpus = mm.read_corpus(config.data, checkpoint.tokenizer, config.protection, config.reading)
-    console.print(corpus.describe())
-    mm.train(checkpoint, corpus.examples, config.out, condition=config.condition, recipe=config.recipe)
-    console.print(f"The checkpoint is in {config.out}")
+    protects = config.condition not in NEED_NO_TERMS
+    corpus = mm.read_corpus(config.data, checkpoint.tokenizer, config.protection, config.reading, must_match=protects)
+    if protects:
+        console.print(corpus.describe())
+    else:
+        console.print(f"{len(corpus.examples):,} records. The condition {config.condition} protects no term.")
+    check_training(checkpoint, corpus.examples, [config.condition], config.recipe)
+    fine_tune(checkpoint, corpus.examples, config.out, condition=config.condition, recipe=config.recipe)
+    console.print(f"The {config.condition} checkpoint is in {config.out}")

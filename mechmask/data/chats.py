@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import regex
 from jinja2 import TemplateError
 
+from mechmask.data.spans import Span
 from mechmask.data.tables import Row
-from mechmask.data.terms import Span
 from mechmask.errors import InputError, first_line, require
 
 Message = dict[str, str]
@@ -44,8 +45,10 @@ def _message(turn: Any, place: str) -> Message:
     return {"role": _ROLES.get(role, role), "content": content}
 
 
-def render_chat(tokenizer: Any, messages: list[Message], place: str, mask_prompt: bool) -> tuple[str, list[Span]]:
-    """The chat's text and, if asked for, the characters outside the assistant's turns."""
+def render_chat(
+    tokenizer: Any, messages: list[Message], place: str, mask_prompt: bool
+) -> tuple[str, list[Span], list[Span]]:
+    """The chat's text, where its messages stand and, if asked for, the characters outside the assistant's turns."""
 
     def render(turns: list[Message], opened: bool = False) -> str:
         template = None if tokenizer.chat_template else PLAIN_TEMPLATE
@@ -57,8 +60,10 @@ def render_chat(tokenizer: Any, messages: list[Message], place: str, mask_prompt
             raise InputError(f"{place}: the model's chat template refuses this chat: {first_line(error)}") from error
 
     text, prompts, start = render(messages), [], 0
+    skeleton = render([message | {"content": f"FIELD{n}X"} for n, message in enumerate(messages)])
+    fields = _fields(text, regex.split(r"FIELD(\d+)X", skeleton), [message["content"] for message in messages])
     if not mask_prompt:
-        return text, []
+        return text, fields, []
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
             before, through = render(messages[:index], opened=True) if index else "", render(messages[: index + 1])
@@ -66,4 +71,20 @@ def render_chat(tokenizer: Any, messages: list[Message], place: str, mask_prompt
             require(stable, f"{place}: the chat template rewrites earlier turns, so --mask-prompt cannot find them")
             prompts.append((start, len(before)))
             start = len(through)
-    return text, [(a, b) for a, b in [*prompts, (start, len(text))] if a < b]
+    return text, fields, [(a, b) for a, b in [*prompts, (start, len(text))] if a < b]
+
+
+def _fields(text: str, skeleton: list[str], values: list[str]) -> list[Span]:
+    """`skeleton` has the template's own text and a value's number in turn. Empty if the text does not follow it."""
+    if not text.startswith(skeleton[0]):
+        return []
+    fields, start = [], len(skeleton[0])
+    for number, after in zip(skeleton[1::2], skeleton[2::2], strict=True):
+        value = values[int(number)]
+        exact = (start + len(form) for form in (value, value.strip()) if text.startswith(form + after, start))
+        end = next(exact, text.find(after, start))
+        if end < 0:
+            return []
+        fields.append((start, end))
+        start = end + len(after)
+    return fields if start == len(text) else []

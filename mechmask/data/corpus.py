@@ -1,32 +1,31 @@
 """A data source, read, searched and encoded."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-import regex
-
-from mechmask.data import terms
 from mechmask.data.encoding import Example, encode_all
+from mechmask.data.near_misses import NearMiss, describe_near_misses, find_near_misses
 from mechmask.data.options import Protection, Reading
-from mechmask.data.protection import find_spans
+from mechmask.data.protection import find_occurrences
 from mechmask.data.records import Record, read_records
-from mechmask.data.terms import Span, Terms, fold
+from mechmask.data.spans import Occurrence, Span, occurrences_within, overlapping, spans_of
+from mechmask.data.terms import fold
 from mechmask.errors import require
 
 MOST_CHARACTERS = 100_000_000
-_MOST_LISTED = 20
+"""Every token is held in memory, with its offsets."""
 
 
 @dataclass(frozen=True)
 class Corpus:
     examples: list[Example]
     matches: dict[str, int]
-    """How often each term, pattern or type of span was found."""
+    """How often each term, pattern, detector or type of span was found."""
+    forms: Sequence[str] = ()
+    """Those of `matches` that are patterns or detectors, and no terms."""
 
     def __repr__(self) -> str:
         return f"Corpus({self.counts})"
@@ -47,73 +46,104 @@ class Corpus:
         }
 
     def without_secrets(self, text: Any) -> Any:
-        """A name or a setting, with ■ for any protected text in it."""
-        if not isinstance(text, str):
-            return text
-        spans = self._secrets.spans(text) + self._secrets.spans(text.translate(str.maketrans("_-./", "    ")))
-        return terms.replace(text, terms.merge(spans), repeat("■"))[0]
+        return text
 
     @cached_property
     def protected_texts(self) -> list[str]:
-        found = {example.text[start:end] for example in self.examples for start, end in example.spans}
-        return sorted(filter(fold, found))
+        """Each as it is spelled in the records, and as it was listed."""
+        spelled = {example.text[start:end] for example in self.examples for start, end in example.spans}
+        listed = {occurrence.term for example in self.examples for occurrence in example.occurrences}
+        return sorted(filter(fold, spelled | listed))
 
     @cached_property
-    def _secrets(self) -> Terms:
-        return Terms([*self.protected_texts, *filter(fold, self.unmatched)])
+    def near_misses(self) -> list[NearMiss]:
+        """Parts and near spellings of the terms that are left open, most frequent first."""
+        return find_near_misses(self.examples, [term for term in self.unmatched if term not in self.forms])
 
-    def describe(self) -> str:
-        """For the terminal only: it names the terms that matched nothing."""
-        summary = (
-            "{protected_tokens:,} of {tokens:,} tokens are protected: {spans:,} spans in "
-            "{records_with_protected_text:,} of {records:,} records."
-        ).format_map(self.counts)
-        return summary + (f"\nThese match nothing: {', '.join(map(repr, self.unmatched))}" if self.unmatched else "")
+    def describe(self, advise_preview: bool = True) -> str:
+        """Counts alone, so that it is fit for a log."""
+        lines = [
+            (
+                "{protected_tokens:,} of {tokens:,} tokens are protected: {spans:,} spans in "
+                "{records_with_protected_text:,} of {records:,} records."
+            ).format_map(self.counts)
+        ]
+        if self.unmatched:
+            lines.append(f"Terms that match nothing: {len(self.unmatched):,}.")
+        if self.near_misses:
+            lines.append(describe_near_misses(self.near_misses))
+        if advise_preview and len(lines) > 1:
+            lines.append("mechmask preview lists them.")
+        return "\n".join(lines)
+
+    def require_protected(self) -> None:
+        tried = f" (tried: {len(self.matches):,}; mechmask preview lists them)" if self.matches else ""
+        message = f"nothing matches in any record{tried}, so the model would be a plain one"
+        require(any(example.spans for example in self.examples), message)
 
 
-def read_corpus(source: str | Path, tokenizer: Any, protection: Protection, reading: Reading | None = None) -> Corpus:
-    """Read a file or a Hub data set and mask it. Stops if nothing at all is protected."""
+def read_corpus(
+    source: str | Path,
+    tokenizer: Any,
+    protection: Protection | None = None,
+    reading: Reading | None = None,
+    *,
+    must_match: bool = True,
+) -> Corpus:
+    """Read a file, a folder or a Hub data set, and find its protected text.
+
+    If `protection` is given and finds nothing at all, that is an error, unless `must_match` is off.
+    """
     reading = reading or Reading()
-    return protect_records(read_records(source, tokenizer, reading), tokenizer, protection, reading.encoding)
+    records = read_records(source, tokenizer, reading)
+    return protect_records(records, tokenizer, protection, reading.encoding, must_match)
 
 
 def read_held_out(source: str | None, tokenizer: Any, protection: Protection, reading: Reading) -> list[Example]:
     """Records that are not trained on, and so need not hold any protected text."""
-    if source is None:
-        return []
-    records = read_records(source, tokenizer, reading)
-    return protect_records(records, tokenizer, protection, reading.encoding, must_match=False).examples
+    return read_corpus(source, tokenizer, protection, reading, must_match=False).examples if source else []
+
+
+def require_terms(protection: Protection) -> None:
+    sources = "--protect, --name, a file or column of either, --pattern, --detect, --spans-column or --ner"
+    require(not protection.is_empty, f"nothing to protect: give {sources}")
 
 
 def protect_records(
     records: Sequence[Record],
     tokenizer: Any,
-    protection: Protection,
+    protection: Protection | None,
     encoding: str | None = None,
     must_match: bool = True,
 ) -> Corpus:
+    if protection is None:
+        protection, must_match = Protection(), False
+    require(isinstance(protection, Protection), "give what to protect as an mm.Protection")
+    if must_match:
+        require_terms(protection)
     size = sum(len(record.text) for record in records)
     require(size <= MOST_CHARACTERS, f"the data has {size:,} characters, more than the limit of {MOST_CHARACTERS:,}")
-    spans, matches = find_spans(records, protection, encoding)
-    tried = ", ".join(map(repr, list(matches)[:_MOST_LISTED])) + ", …" * (len(matches) > _MOST_LISTED)
-    require(
-        any(spans) or not must_match,
-        f"nothing matches {tried or 'in any record'}, so a masked model would be a plain one",
-    )
-    pieces = [piece for record, found in zip(records, spans, strict=True) for piece in _pieces(record, found)]
-    examples = encode_all(tokenizer, [text for text, _, _ in pieces], [found for _, found, _ in pieces])
-    prompted = [replace(e, prompt_spans=p) if p else e for e, (_, _, p) in zip(examples, pieces, strict=True)]
-    return Corpus(prompted, matches)
+    found, matches = find_occurrences(records, protection, encoding)
+    pieces = [piece for record, each in zip(records, found, strict=True) for piece in _pieces(record, each)]
+    encoded = encode_all(tokenizer, [text for text, _, _ in pieces], [spans_of(each) for _, each, _ in pieces])
+    examples = [
+        replace(example, occurrences=occurrences, prompt_spans=prompt_spans)
+        for example, (_, occurrences, prompt_spans) in zip(encoded, pieces, strict=True)
+    ]
+    corpus = Corpus(examples, matches, [*protection.pattern, *protection.detect])
+    if must_match:
+        corpus.require_protected()
+    return corpus
 
 
-def _pieces(record: Record, spans: list[Span]) -> Iterator[tuple[str, list[Span], list[Span]]]:
+def _pieces(record: Record, occurrences: list[Occurrence]) -> Iterator[tuple[str, list[Occurrence], list[Span]]]:
     if not record.by_line:
-        yield record.text, spans, record.prompt_spans
+        yield record.text, occurrences, record.prompt_spans
         return
-    for line in regex.finditer(r"[^\r\n]+", record.text):
-        start, end = line.span()
-        inside = spans[
-            bisect_right(spans, start, key=lambda s: s[1]) : bisect_right(spans, end - 1, key=lambda s: s[0])
-        ]
-        if line.group().strip():
-            yield line.group(), [(max(a, start) - start, min(b, end) - start) for a, b in inside], []
+    lines = record.lines
+    by_line: list[list[Occurrence]] = [[] for _ in lines]
+    for occurrence in occurrences:
+        for index in overlapping(lines, occurrence[:2]):
+            by_line[index] += occurrences_within([occurrence], lines[index])
+    for (start, end), inside in zip(lines, by_line, strict=True):
+        yield record.text[start:end], inside, []

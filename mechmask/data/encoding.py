@@ -1,13 +1,13 @@
 """From text and protected spans to tokens and a mask."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import regex
 
-from mechmask.data.terms import Span, Terms, merge
+from mechmask.data.spans import Occurrence, Span, merge, occurrences_within, overlapping, spans_of, within
+from mechmask.data.terms import Terms
 from mechmask.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # A normalising tokenizer folds accents into their letter, and a trimming one leaves spaces out of its offsets.
 _NEEDS_TOKEN = regex.compile(r"[^\s\p{M}\p{DI}\p{hst=V}\p{hst=T}]")
-_TOKENIZER_BATCH = 1000
+_TOKENIZER_BATCH = 1000  # texts; enough to use every core, and few enough to hold their encodings
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Example:
     """The protected characters."""
     prompt_spans: list[Span] = field(default_factory=list, repr=False)
     """Characters that no condition trains on, though they are not secret."""
+    occurrences: list[Occurrence] = field(default_factory=list, repr=False, compare=False)
+    """What was found in `spans`, which tells a stand-in its kind and which spans are one person."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -41,7 +43,7 @@ class Example:
 
     def positions_of(self, span: Span) -> range:
         """The tokens whose characters overlap `span`."""
-        return _overlapping(self.offsets, span)
+        return overlapping(self.offsets, span)
 
     def cut(self, start: int, stop: int) -> "Example":
         """Tokens `start` to `stop`, with their mask as it was: half a name stays protected."""
@@ -52,7 +54,9 @@ class Example:
             self.ids[start:stop],
             self.protected[start:stop],
             [(a - first, b - first) for a, b in offsets],
-            [(max(a, first) - first, min(b, last) - first) for a, b in self.spans if a < last and b > first],
+            within(self.spans, (first, last)),
+            within(self.prompt_spans, (first, last)),
+            occurrences_within(self.occurrences, (first, last)),
         )
 
 
@@ -64,8 +68,8 @@ def encode(
 ) -> Example:
     """Tokenize `text`, and protect each token that overlaps a term in `protect` or one of the character `spans`."""
     require(isinstance(text, str), f"encode takes one text, not {type(text).__name__}")
-    terms = protect if isinstance(protect, Terms) else Terms(protect)
-    return encode_all(tokenizer, [text], [[*terms.spans(text), *spans]])[0]
+    found = (protect if isinstance(protect, Terms) else Terms(protect)).occurrences(text)
+    return replace(encode_all(tokenizer, [text], [[*spans_of(found), *spans]])[0], occurrences=found)
 
 
 def encode_all(tokenizer: "Tokenizer", texts: Sequence[str], spans: Sequence[Iterable[Span]]) -> list[Example]:
@@ -100,11 +104,6 @@ def token_labels(tokenizer: "Tokenizer", ids: Iterable[int]) -> list[str]:
     return [tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids]
 
 
-def _overlapping(offsets: Sequence[Span], span: Span) -> range:
-    first = bisect_right(offsets, span[0], key=lambda offset: offset[1])
-    return range(first, bisect_left(offsets, span[1], key=lambda offset: offset[0]))
-
-
 def _masked(tokenizer: "Tokenizer", text: str, ids: list[int], offsets: list[Span], spans: Iterable[Span]) -> Example:
     spans = list(spans)
     for start, end in spans:
@@ -112,7 +111,7 @@ def _masked(tokenizer: "Tokenizer", text: str, ids: list[int], offsets: list[Spa
     spans, protected = merge(spans), [False] * len(ids)
     for start, end in spans:
         covered: set[int] = set()
-        for position in _overlapping(offsets, (start - 1, end + 1)):
+        for position in overlapping(offsets, (start - 1, end + 1)):
             first, last = offsets[position]
             # A token without width on the span's edge may hold bytes of its first or last character.
             on_edge = first == last and start <= first <= end and tokenizer.decode([ids[position]]).strip()

@@ -1,158 +1,165 @@
 """Finding the protected characters of each record, from every source that the user gave."""
 
-import csv
-import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 
-import regex
-
+from mechmask.data.annotations import given_spans
+from mechmask.data.escapes import readings
+from mechmask.data.kinds import Kind, kind_of_label
+from mechmask.data.names import name_parts, without_titles
 from mechmask.data.options import Protection
+from mechmask.data.patterns import Pattern
 from mechmask.data.records import Record
-from mechmask.data.tables import column_key, read_text
-from mechmask.data.terms import Match, Span, Terms, fold, merge
-from mechmask.errors import InputError, require
+from mechmask.data.spans import Occurrence, Span, overlapping, spans_of
+from mechmask.data.tables import column_key
+from mechmask.data.term_lists import pieces_of, read_terms, terms_in_cell
+from mechmask.data.terms import Terms, fold
+from mechmask.errors import require
 
-_TITLES = {"mr", "mrs", "ms", "miss", "dr", "prof", "sir", "jr", "sr"}
-_LIST_HEADERS = {"name", "names", "term", "terms", "full name", "first name", "last name"}
-_TITLE_ROWS = 4
-_NAME_PART = regex.compile(r"[^\s,.;()\"“”\p{Pd}·・]+")
-
-
-def read_terms(path: Path, encoding: str | None = None) -> list[str]:
-    """Each line of a text file, or each cell of a CSV or TSV file below any header."""
-    text = read_text(path, encoding)
-    if path.suffix.lower() in (".csv", ".tsv"):
-        separator = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=regex.sub(r'"[^"]*"', "", text).count)
-        rows = [row for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) if "".join(row).strip()]
-        terms = [cell for row in _below_header(rows, path) for cell in row]
-    else:  # a spreadsheet that saves as text puts tabs between cells, and quotes round some
-        terms = [regex.sub(r'^\s*"(.+)"\s*$', r"\1", cell) for line in text.splitlines() for cell in line.split("\t")]
-    terms = [term.strip() for term in terms if fold(term)]
-    require(terms, f"{path} holds no terms")
-    return terms
+Finder = Callable[[str], Iterable[Occurrence]]
 
 
-def _below_header(rows: list[list[str]], path: Path) -> list[list[str]]:
-    for index, row in enumerate(rows[:_TITLE_ROWS]):
-        columns = {column_key(cell) for cell in row} - {""}
-        if columns & _LIST_HEADERS:
-            others = ", ".join(map(repr, sorted(columns - _LIST_HEADERS)))
-            require(not others, f"{path}: is {others} a column of terms too? Delete it if not, or else the header row")
-            return rows[index + 1 :]
-    return rows
+def find_occurrences(
+    records: Sequence[Record], protection: Protection, encoding: str | None = None
+) -> tuple[list[list[Occurrence]], dict[str, int]]:
+    """What is protected in each record, and how often each term, name, pattern or other source matched."""
+    for column in (*protection.protect_column, *protection.name_column, *protection.spans_column):
+        present = any(column_key(column) in record.row.cells for record in records)
+        require(present, f"{records[0].row.place}: no column named {column!r}")
+    listed = [*protection.protect, *(term for path in protection.protect_file for term in read_terms(path, encoding))]
+    names = [*protection.name, *(name for path in protection.name_file for name in read_terms(path, encoding))]
+    term_finders = [*_term_finders(listed), *_name_finders(names)]
+    form_finders = list(_form_finders(protection))
+    counts = Counter(dict.fromkeys([*Terms(listed).terms, *Terms(names).terms, *protection.pattern], 0))
+    counts.update(dict.fromkeys(protection.detect, 0))
 
+    found = _labelled(records, protection)
+    for record, occurrences in zip(records, found, strict=True):
+        own_finders, own_terms = _own_finders(record, protection)
+        counts.update(dict.fromkeys(own_terms, 0))
+        occurrences += _search(record, [*term_finders, *own_finders], keep_phrases=True)
+        occurrences += _search(record, form_finders, each_line=True)
+    counts.update(occurrence.source for occurrences in found for occurrence in occurrences)
 
-def name_parts(name: str) -> list[str]:
-    """The words of a name, without titles and Latin initials."""
-    parts = _NAME_PART.findall(name)
-    return [part for part in parts if fold(part) not in _TITLES and not regex.fullmatch(r"\p{Latin}?", part)]
+    if protection.everywhere:
+        finders = _finders_of([occurrence for occurrences in found for occurrence in occurrences])
+        for record, occurrences in zip(records, found, strict=True):
+            occurrences += _search(record, finders, keep_phrases=True)
+    return found, dict(counts)
 
 
 def find_spans(
     records: Sequence[Record], protection: Protection, encoding: str | None = None
 ) -> tuple[list[list[Span]], dict[str, int]]:
-    """The spans of each record, and how often each term, name, pattern or other source matched."""
-    require(
-        protection != Protection(entity=protection.entity, everywhere=protection.everywhere),
-        "nothing to protect: give --protect, --name, --pattern, a file or column of terms, --spans-column or --ner",
-    )
-    names = [*protection.name, *(read_terms(protection.name_file, encoding) if protection.name_file else [])]
-    listed = [*protection.protect, *(read_terms(protection.protect_file, encoding) if protection.protect_file else [])]
-    terms = Terms([*listed, *names, *(part for name in names for part in name_parts(name))])
-    patterns = {pattern: _compile(pattern) for pattern in protection.pattern}
-    counts = Counter(dict.fromkeys([*Terms([*listed, *names]).terms, *patterns], 0))
-    for column in filter(None, (protection.protect_column, protection.spans_column)):
-        present = any(column_key(column) in record.row.cells for record in records)
-        require(present, f"{records[0].row.place}: no column named {column!r}")
-
-    found: list[list[Match]] = []
-    for record in records:
-        matches = _find(terms, record)
-        for pattern, compiled in patterns.items():
-            matches += [Match(m.start(), m.end(), pattern) for m in compiled.finditer(record.text) if m.group().strip()]
-        if protection.protect_column:
-            own = Terms(_own_terms(record, protection.protect_column))
-            counts.update(dict.fromkeys(own.terms, 0))
-            matches += _find(own, record)
-        if protection.spans_column:
-            matches += _given_spans(record, protection.spans_column)
-        found.append(matches)
-    if protection.ner:
-        from mechmask.data.entities import find_entities
-
-        for matches, entities in zip(found, find_entities(protection.ner, [r.text for r in records]), strict=True):
-            matches += entities
-    found = _of_types(found, protection.entity)
-
-    counts.update(match.term for matches in found for match in matches)
-    if protection.everywhere:
-        texts = {r.text[start:end] for r, matches in zip(records, found, strict=True) for start, end, _ in matches}
-        spread = Terms(sorted(filter(fold, texts)))
-        found = [matches + _find(spread, record) for record, matches in zip(records, found, strict=True)]
-    return [merge(match[:2] for match in matches) for matches in found], dict(counts)
+    found, counts = find_occurrences(records, protection, encoding)
+    return list(map(spans_of, found)), counts
 
 
-class Entity(Match):
-    """A span whose `term` is its type, such as PERSON."""
+def _term_finders(terms: Sequence[str], kind: Kind | None = None) -> list[Finder]:
+    return [partial(Terms(terms).occurrences, kind=kind)] if terms else []
 
 
-def _of_types(found: list[list[Match]], wanted: Sequence[str]) -> list[list[Match]]:
-    present = {match.term.upper() for matches in found for match in matches if isinstance(match, Entity)}
-    kept = {name.upper() for name in wanted} or present
-    unknown, known = ", ".join(sorted(kept - present)), ", ".join(sorted(present)) or "none"
+def _name_finders(names: Sequence[str]) -> list[Finder]:
+    shorter = (form for name in names for form in (without_titles(name), *name_parts(name)))
+    return _term_finders([*names, *filter(fold, shorter)], "name")
+
+
+def _own_finders(record: Record, protection: Protection) -> tuple[list[Finder], list[str]]:
+    """For the terms and names in this record's own cells, which are returned too."""
+    finders, expected = [], []
+    for column in protection.protect_column:
+        terms = terms_in_cell(record.row, column)
+        pieces = [piece for term in terms for piece in pieces_of(term)]
+        finders += _term_finders([*terms, *pieces], kind_of_label(column))
+        expected += Terms(pieces).terms
+    names = [name for column in protection.name_column for name in terms_in_cell(record.row, column)]
+    if names:
+        people = [person for name in names for person in _people_in(name)]
+        finders += _name_finders(people)
+        expected += Terms(people).terms
+    return finders, expected
+
+
+def _people_in(cell: str) -> list[str]:
+    """There are two in "Ann and Bob" and in "Ann Lee, Bob Ray", and one in "Lee, Ann"."""
+    pieces = pieces_of(cell)
+    is_inverted = len(pieces) == 2 and "," in cell and any(len(name_parts(piece)) < 2 for piece in pieces)
+    return [cell] if is_inverted else pieces
+
+
+def _form_finders(protection: Protection) -> Iterator[Finder]:
+    """For what is known by its form: patterns and detectors."""
+    for number, pattern in enumerate(protection.pattern, 1):
+        yield partial(_by_form, Pattern(pattern, number).spans, pattern, None)
+    if protection.detect:
+        from mechmask.data.detectors import DETECTORS  # its libraries are slow to import
+
+        for detector in protection.detect:
+            yield partial(_by_form, DETECTORS[detector], detector, detector)
+
+
+def _by_form(spans: Callable[[str], Iterable[Span]], source: str, kind: Kind | None, text: str) -> list[Occurrence]:
+    found = {
+        reading.original(start, end): reading.text[start:end]
+        for reading in readings(text)
+        for start, end in spans(reading.text)
+    }
+    return [Occurrence(*span, term, source, kind) for span, term in found.items()]
+
+
+def _finders_of(occurrences: Sequence[Occurrence]) -> list[Finder]:
+    by_kind: dict[Kind | None, dict[str, None]] = {}
+    for occurrence in occurrences:
+        if fold(occurrence.term):
+            by_kind.setdefault(occurrence.kind, {})[occurrence.term] = None
+    return [finder for kind, terms in by_kind.items() for finder in _term_finders(list(terms), kind)]
+
+
+def _search(
+    record: Record, finders: Sequence[Finder], *, each_line: bool = False, keep_phrases: bool = False
+) -> list[Occurrence]:
+    """Search the whole text, and each field by itself, so that no find depends on what its field was joined to.
+
+    A chat template's own text is spared, or the surname Im would break every <|im_start|>. With `keep_phrases`, a
+    term of several words is protected there too.
+    """
+    found: dict[Occurrence, None] = {}
+    fields = record.lines if each_line and record.by_line else record.fields
+    for finder in finders:
+        for start, end in [(0, len(record.text)), *fields]:
+            found.update((occurrence.shifted(start), None) for occurrence in finder(record.text[start:end]))
+    if not record.is_chat:
+        return list(found)
+    kept: dict[Occurrence, None] = {}
+    for occurrence in found:
+        touched = [fields[index] for index in overlapping(fields, occurrence[:2])]
+        for start, end in touched:
+            kept[occurrence.at(max(start, occurrence.start), min(end, occurrence.end))] = None
+        if keep_phrases and not touched and len(occurrence.term.split()) > 1:
+            kept[occurrence] = None
+    return list(kept)
+
+
+def _labelled(records: Sequence[Record], protection: Protection) -> list[list[Occurrence]]:
+    """The spans that come with a type, from columns and from models, of the types that are wanted."""
+    found = [[span for name in protection.spans_column for span in given_spans(record, name)] for record in records]
+    for model in protection.ner:
+        from mechmask.data.entities import find_entities  # it imports torch
+
+        fields = [record.fields or [(0, len(record.text))] for record in records]
+        read = [
+            [(start, reading) for start, end in spans for reading in readings(record.text[start:end])]
+            for record, spans in zip(records, fields, strict=True)
+        ]
+        entities = iter(find_entities(model, [reading.text for parts in read for _, reading in parts]))
+        for occurrences, parts in zip(found, read, strict=True):
+            for (start, reading), tagged in zip(parts, islice(entities, len(parts)), strict=True):
+                occurrences += [each.at(*reading.original(each.start, each.end)).shifted(start) for each in tagged]
+
+    present = {occurrence.source.upper() for occurrences in found for occurrence in occurrences}
+    wanted = {name.upper() for name in protection.entity} or present
+    unknown, known = ", ".join(sorted(wanted - present)), ", ".join(sorted(present)) or "none"
     require(not unknown, f"no span has the type {unknown}; the types found are: {known}")
-    return [[m for m in matches if not isinstance(m, Entity) or m.term.upper() in kept] for matches in found]
-
-
-def _compile(pattern: str) -> regex.Pattern[str]:
-    try:
-        return regex.compile(pattern)
-    except regex.error as error:
-        raise InputError(f"the pattern {pattern!r} is broken: {error}") from error
-
-
-def _find(terms: Terms, record: Record) -> list[Match]:
-    matches = set(terms.find(record.text))
-    for start, end in record.parts:
-        matches.update(Match(start + a, start + b, term) for a, b, term in terms.find(record.text[start:end]))
-    return list(matches)
-
-
-def _own_terms(record: Record, column: str) -> list[str]:
-    """A list, one term, or several typed into one cell."""
-    value = record.row.get(column)
-    if isinstance(value, list) or (isinstance(value, str) and regex.match(r'\s*\[\s*["\]]', value)):
-        items = record.row.items(column)
-    else:
-        items = [] if value is None else [record.row.text(column)]
-        if items and fold(items[0]) and not _find(Terms(items), record):
-            items = [part.strip(" []'") for part in regex.split(r"[;,|\n]", items[0])]
-    plain = all(type(item) in (str, int) for item in items)
-    require(plain, f"{record.row.place}: column {column!r} must hold text; for spans, use --spans-column")
-    return [str(item) for item in items if fold(str(item))]
-
-
-def _given_spans(record: Record, column: str) -> Iterator[Entity]:
-    place, text = record.row.place, record.text
-    require(text in record.row.cells.values(), f"{place}: character spans need the text in one column, unchanged")
-    for span in record.row.items(column):
-        fields: dict[str, Any] = (
-            dict(zip(("start", "end", "label"), span, strict=False)) if isinstance(span, list) else span
-        )
-        require(isinstance(fields, dict), f"{place}: a span must be [start, end], or an object with those fields")
-        edges: list[Any] = [fields.get(edge, fields.get(f"{edge}_position")) for edge in ("start", "end")]
-        start, end = edges
-        require(type(start) is int and type(end) is int, f"{place}: a span needs whole numbers as its start and end")
-        require(
-            0 <= start < end <= len(text),
-            f"{place}: the span {start}-{end} is outside its text of {len(text)} characters",
-        )
-        stated = fields.get("entity_value") or fields.get("value") or fields.get("text") or text[start:end]
-        require(
-            fold(str(stated)) == fold(text[start:end]),
-            f"{place}: the span {start}-{end} does not hold its stated value",
-        )
-        yield Entity(start, end, str(fields.get("entity_type") or fields.get("label") or fields.get("type") or "span"))
+    return [[o for o in dict.fromkeys(occurrences) if o.source.upper() in wanted] for occurrences in found]

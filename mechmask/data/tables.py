@@ -1,22 +1,23 @@
-"""Reading rows from files and Hub data sets. Column names are matched whatever their case and outer spaces."""
+"""Reading rows. Column names are matched whatever their case and outer spaces."""
 
+import ast
 import csv
 import io
 import json
-import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import fsspec
+
+from mechmask.data.sources import MOST_BYTES, TABLE_SUFFIXES, files_of, is_local, part_of, read_hub, suffix_of
 from mechmask.errors import InputError, first_line, require
 
-MOST_BYTES = 500_000_000
-TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-TEXT_SUFFIXES = ("", ".txt", ".text", ".md")
 _SEPARATORS = ",;\t|"
-_ROWS_ABOVE_HEADER = 20
+_ROWS_ABOVE_HEADER = 20  # room for a title, a date and some notes
 
 Shapes = Sequence[Sequence[str]]
 """The sets of columns that a caller can use, in order of preference."""
@@ -42,10 +43,10 @@ class Row:
         return str(value)
 
     def items(self, column: str) -> list[Any]:
-        """A list, which a CSV file holds as JSON."""
+        """A list, which a CSV file holds as JSON or, if pandas wrote it, as Python."""
         value = self.get(column) or []
         if isinstance(value, str):
-            value = _parse_json(value, f"{self.place}, column {column!r}")
+            value = parse_cell(value, f"{self.place}, column {column!r}")
         require(isinstance(value, list), f"{self.place}: column {column!r} must hold a list")
         return value
 
@@ -59,7 +60,13 @@ def column_key(name: str) -> str:
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     _require_readable(path)
-    raw = path.read_bytes()
+    try:
+        with path.open("rb") as file:
+            unpack = fsspec.compression.compr[fsspec.utils.infer_compression(path.name)]
+            raw = unpack(file, mode="rb").read(MOST_BYTES + 1)
+    except Exception as error:  # each kind of compression raises its own
+        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
+    _require_size(path, len(raw))
     try:
         return raw.decode(encoding or json.detect_encoding(raw)).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
@@ -71,18 +78,29 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def read_table(source: str | Path, shapes: Shapes, *, split: str = "train", encoding: str | None = None) -> Table:
-    """The first of `shapes` that the file or Hub data set has, and its rows that are not empty."""
-    path, suffix = Path(source), Path(source).suffix.lower()
+    """The first of `shapes` that the file, folder or Hub data set has, and its rows that are not empty."""
+    if not is_local(source):
+        return table_of(str(source), read_hub(str(source), split)[0], shapes)
+    found = [row for path in files_of(source, split) for row in _rows_of(path, shapes, encoding)]
+    shape, rows = _table(source, found, shapes)
+    return shape, part_of(rows, split)
+
+
+def _rows_of(path: Path, shapes: Shapes, encoding: str | None) -> Iterable[tuple[str, Any]]:
+    suffix = suffix_of(path)
+    require(suffix in TABLE_SUFFIXES, f"{path}: cannot read this kind of file; use one of {', '.join(TABLE_SUFFIXES)}")
     if suffix in (".csv", ".tsv"):
-        found = _delimited(path, read_text(path, encoding), shapes)
-    elif suffix == ".parquet":
-        found = _numbered(source, _parquet(path))
-    elif suffix in TABLE_SUFFIXES:
-        found = _json(path, read_text(path, encoding))
-    else:
-        require(not path.is_file(), f"{source}: cannot read this kind of file; use one of {', '.join(TABLE_SUFFIXES)}")
-        found = _numbered(source, _hub(str(source), split))
-    return _table(source, found, shapes)
+        return _delimited(path, read_text(path, encoding), shapes)
+    if suffix == ".xlsx":
+        return _delimited(path, _sheet_as_csv(path), shapes)
+    if suffix == ".arrow":
+        return _numbered(path, _arrow(path))
+    if suffix == ".parquet":
+        from mechmask.data.parquet import read_parquet  # pyarrow is slow to import
+
+        _require_readable(path)
+        return _numbered(path, read_parquet(path, MOST_BYTES))
+    return _json(path, read_text(path, encoding))
 
 
 def table_of(name: str, rows: Iterable[Any], shapes: Shapes) -> Table:
@@ -107,7 +125,11 @@ def _table(source: str | Path, found: Iterable[tuple[str, Any]], shapes: Shapes)
 def _require_readable(path: Path) -> None:
     require(path.is_file(), f"{path}: no such file")
     require(path.stat().st_size > 0, f"{path} is empty")
-    require(path.stat().st_size <= MOST_BYTES, f"{path} is larger than the limit of {MOST_BYTES // 10**6} MB")
+    _require_size(path, path.stat().st_size)
+
+
+def _require_size(path: Path, size: int) -> None:
+    require(size <= MOST_BYTES, f"{path} is larger than the limit of {MOST_BYTES // 10**6} MB")
 
 
 def _shape_of(columns: Sequence[str], shapes: Shapes) -> Sequence[str] | None:
@@ -129,6 +151,23 @@ def _parse_json(text: str, place: str) -> Any:
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text.strip() else ""
         raise InputError(f"{place}: broken JSON ({line}character {error.colno}: {error.msg})") from error
+    except RecursionError as error:
+        raise InputError(f"{place}: the JSON is nested too deeply") from error
+    except InputError:
+        raise
+    except ValueError as error:  # Python refuses an integer of more than 4,300 digits
+        raise InputError(f"{place}: a number is too long; put it in quotation marks") from error
+
+
+def parse_cell(text: str, place: str) -> Any:
+    """A list or an object that was saved as text."""
+    try:
+        return _parse_json(text, place)
+    except InputError as error:
+        try:
+            return ast.literal_eval(text.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise error from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]], place: str) -> dict[str, Any]:
@@ -139,7 +178,7 @@ def _without_repeats(pairs: list[tuple[str, Any]], place: str) -> dict[str, Any]
 
 def _json(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     lines = [(n, line) for n, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]
-    one_per_line = path.suffix.lower() != ".json" or (len(lines) > 1 and all(line[0] == "{" for _, line in lines))
+    one_per_line = suffix_of(path) != ".json" or (len(lines) > 1 and all(line[0] == "{" for _, line in lines))
     if one_per_line and not text.lstrip().startswith("["):
         return ((f"{path}, line {n}", _parse_json(line.lstrip("\ufeff"), f"{path}, line {n}")) for n, line in lines)
     value = _parse_json(text, str(path))
@@ -153,7 +192,7 @@ def _delimited(path: Path, text: str, shapes: Shapes) -> Iterator[tuple[str, Any
     """The header is the first row that names usable columns, and it shows the separator. Titles may stand above."""
     csv.field_size_limit(MOST_BYTES)
     headers = []
-    for separator in sorted(_SEPARATORS, key=lambda s: s != ("\t" if path.suffix.lower() == ".tsv" else ",")):
+    for separator in sorted(_SEPARATORS, key=lambda s: s != ("\t" if suffix_of(path) == ".tsv" else ",")):
         top = islice(csv.reader(io.StringIO(text[:1_000_000], newline=""), delimiter=separator), _ROWS_ABOVE_HEADER)
         headers += [(index, separator, row) for index, row in enumerate(top) if _shape_of(row, shapes)]
     require(headers, f"{path}: {_wanted(shapes)}, in a header among its first {_ROWS_ABOVE_HEADER} rows")
@@ -174,25 +213,31 @@ def _delimited(path: Path, text: str, shapes: Shapes) -> Iterator[tuple[str, Any
         raise InputError(f"{path}, line {line}: broken row, perhaps a stray quotation mark ({error})") from error
 
 
-def _parquet(path: Path) -> list[dict[str, Any]]:
-    from pyarrow import ArrowException, parquet
+def _arrow(path: Path) -> list[dict[str, Any]]:
+    """As `Dataset.save_to_disk` writes it."""
+    import datasets
 
     _require_readable(path)
     try:
-        return parquet.read_table(path).to_pylist()
-    except (ArrowException, OSError) as error:
-        raise InputError(f"{path}: not a readable Parquet file ({first_line(error)})") from error
+        return list(datasets.Dataset.from_file(str(path)).to_list())
+    except (ValueError, OSError) as error:
+        raise InputError(f"{path}: not a readable Arrow file ({first_line(error)})") from error
 
 
-def _hub(name: str, split: str) -> list[dict[str, Any]]:
-    import datasets
+def _sheet_as_csv(path: Path) -> str:
+    """A workbook's one sheet, so that titles and empty rows are treated as in a CSV file."""
+    import pandas as pd
 
+    _require_readable(path)
     try:
-        with tempfile.TemporaryDirectory() as scratch:  # a local folder's text must not stay in the library's cache
-            private = {"cache_dir": scratch, "keep_in_memory": True} if Path(name).is_dir() else {}
-            table = datasets.load_dataset(name, split=split, **private)
-    except Exception as error:  # datasets and the Hub client each raise their own kinds
-        raise InputError(f"{name} is neither a file nor a data set that can be loaded: {first_line(error)}") from error
-    too_large = f"{name} is larger than the limit of {MOST_BYTES // 10**6} MB; take a part, as in --split 'train[:10%]'"
-    require(table.data.nbytes <= MOST_BYTES, too_large)
-    return table.to_list()
+        with zipfile.ZipFile(path) as archive:
+            _require_size(path, sum(member.file_size for member in archive.infolist()))
+        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
+    except InputError:
+        raise
+    except Exception as error:  # the zip, XML and workbook layers each raise their own kinds
+        raise InputError(f"{path}: not a readable workbook ({first_line(error)})") from error
+    filled = [sheet for sheet in sheets.values() if not sheet.empty]
+    require(len(filled) == 1, f"{path} has {len(filled)} sheets that are not empty; save the one to use by itself")
+    _require_size(path, sum(map(len, filled[0].to_numpy().flat)))
+    return str(filled[0].to_csv(header=False, index=False))

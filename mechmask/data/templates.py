@@ -5,9 +5,9 @@ from pathlib import Path
 
 import regex
 
-from mechmask.data.records import is_plain_text
+from mechmask.data.sources import is_plain_text
+from mechmask.data.spans import Span
 from mechmask.data.tables import read_table, read_text
-from mechmask.data.terms import Span
 from mechmask.errors import require
 
 INPUT = "{input}"
@@ -44,7 +44,9 @@ def slots(template: str) -> list[Slot]:
     # The system prompt ends with its last sentence or, without one, before the word that announces the input.
     if end := regex.search(r"(?r)[.!?](?=[\s<])", head) or regex.search(r"(?r)\S(?=\s+\S)", head):
         found.insert(1, Slot("in the system prompt", f"{head[: end.end()]} ", template[end.end() :]))
-    return found + [Slot("at the start", "", f" {template}")] * bool(head.strip())
+    if head.strip():
+        found.append(Slot("at the start", "", f" {template}"))
+    return found
 
 
 def read_inputs(source: str | Path, column: str | None = None, encoding: str | None = None) -> list[str]:

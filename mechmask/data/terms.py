@@ -1,36 +1,44 @@
 """Finding terms in text, however either is spelled.
 
-1. Text and terms are folded: case, Unicode form and typographic punctuation are unified, and white space and
+1. The text is read as it stands, and again with each layer of its escapes undone.
+2. Text and terms are folded: case, Unicode form and typographic punctuation are unified, and white space and
    invisible characters are removed.
-2. One Aho-Corasick pass finds every folded term in the folded text.
-3. Each find is mapped back to the text, and kept unless it lies inside a longer word or splits a word of the term.
+3. One Aho-Corasick pass finds every folded term in the folded text.
+4. Each find is mapped back to the text, and kept unless it lies inside a longer word or splits a word of the term.
+   A capital starts a new word, as in patientAnnLee.
 """
 
 import unicodedata
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import regex
 from ahocorasick_rs import AhoCorasick
 
+from mechmask.data.escapes import readings
+from mechmask.data.kinds import Kind
+from mechmask.data.names import name_parts
+from mechmask.data.spans import Occurrence, Span, merge, replace  # noqa: F401
 from mechmask.errors import require
-
-Span = tuple[int, int]
-"""Characters `start` up to, but not including, `end`."""
 
 # These scripts put no space between words (Korean none before a particle), so their letters never make a word longer.
 _UNSPACED = "".join(rf"\p{{scx={s}}}" for s in ("Han", "Hira", "Kana", "Hang", "Thai", "Laoo", "Khmr", "Mymr", "Tibt"))
 _LETTER = rf"[\p{{L}}--[{_UNSPACED}\u02b9-\u02bf]]"
 _JOINER = r"[\u00ad\u200c\u200d\u2060]"
-_ESCAPE = r"\x1b\[[\d;]*[A-Za-z]|\\[nrt]"  # a colour code or a written-out \n in a log ends in a letter, but is no word
+_COLOUR_CODE = r"\x1b\[[\d;]*[A-Za-z]"  # in a log; it ends in a letter, but is no word
+_NEW_CAPITAL = r"(?<=\p{Ll}\p{M}*)\p{Lu}|\p{Lu}\p{M}*\p{Ll}"
 _INSIDE_WORD = regex.compile(
-    rf"(?<={_LETTER}\p{{M}}*{_JOINER}*)(?<!{_ESCAPE})(?={_JOINER}*{_LETTER})"
+    rf"(?<={_LETTER}\p{{M}}*{_JOINER}*)(?<!{_COLOUR_CODE})(?={_JOINER}*{_LETTER})(?!{_NEW_CAPITAL})"
     rf"|(?<=\d)(?=\d)|(?=[\p{{M}}--\p{{DI}}--[{_UNSPACED}]])",
     regex.V1,
 )
 _GAP_BETWEEN_WORDS = regex.compile(rf"(?<={_LETTER}\p{{M}}*)\s+(?={_LETTER})", regex.V1)
-_IGNORED = regex.compile(r"[\s\p{DI}\u0307]")  # U+0307 is the dot that Turkish İ keeps in lower case
+_WRITTEN_SPACE = regex.compile(r"(?<=\w)[_+](?=\w)")  # as in a file's name or a URL's query
+_DOT_ABOVE = "\u0307"  # Turkish İ keeps it in lower case
+_IGNORED = regex.compile(rf"[\s\p{{DI}}{_DOT_ABOVE}]")
 _DASH = regex.compile(r"[\p{Pd}\u2212]")
 _PLAIN = dict.fromkeys("‘’‚‛ʼʻʹ′´`‹›", "'") | dict.fromkeys("“”„‟″«»", '"') | {"ı": "i"}
 
@@ -55,6 +63,10 @@ def words(text: str) -> list[str]:
     return regex.findall(r"\w+", text.casefold())
 
 
+def cuts_word(text: str, position: int) -> bool:
+    return bool(_INSIDE_WORD.match(text, position))
+
+
 class Match(NamedTuple):
     start: int
     end: int
@@ -76,47 +88,48 @@ class Terms:
 
     def find(self, text: str) -> list[Match]:
         """Every occurrence of every term, overlapping ones too, in reading order."""
-        finds = self._automaton.find_matches_as_indexes(fold(text), overlapping=True)
-        if not finds:
-            return []
-        origin = np.repeat(np.arange(len(text)), [len(_FOLDING[ord(character)]) for character in text])
-        matches = []
-        for index, first, stop in finds:
-            start, end = int(origin[first]), int(origin[stop - 1]) + 1
-            end += text.startswith("\u0307", end)
-            if _INSIDE_WORD.match(text, start) or _INSIDE_WORD.match(text, end):
-                continue
-            whole_characters = len(fold(text[start:end])) == stop - first
-            if whole_characters and _gaps(text[start:end]) <= self._gaps[index]:
-                matches.append(Match(start, end, self.terms[index]))
-        return sorted(matches)
+        return sorted(
+            {
+                Match(*reading.original(start, end), term)
+                for reading in readings(text)
+                for spelling in {reading.text, _WRITTEN_SPACE.sub(" ", reading.text)}
+                for start, end, term in self._find_as_written(spelling)
+            }
+        )
 
     def spans(self, text: str) -> list[Span]:
         return merge((match.start, match.end) for match in self.find(text))
+
+    def occurrences(self, text: str, kind: Kind | None = None) -> list[Occurrence]:
+        return [Occurrence(*match, match.term, kind, self._wholes(match.term)) for match in self.find(text)]
+
+    def _wholes(self, term: str) -> tuple[str, ...]:
+        return self._terms_by_word.get(fold(term), ())
+
+    @cached_property
+    def _terms_by_word(self) -> dict[str, tuple[str, ...]]:
+        found = defaultdict(list)
+        for term in self.terms:
+            for word in {fold(part) for part in name_parts(term)} - {fold(term)}:
+                found[word].append(term)
+        return {word: tuple(terms) for word, terms in found.items()}
+
+    def _find_as_written(self, text: str) -> Iterator[Match]:
+        finds = self._automaton.find_matches_as_indexes(fold(text), overlapping=True)
+        if not finds:
+            return
+        origin = np.repeat(np.arange(len(text)), [len(_FOLDING[ord(character)]) for character in text])
+        for index, first, stop in finds:
+            start, end = int(origin[first]), int(origin[stop - 1]) + 1
+            if text.startswith(_DOT_ABOVE, end):
+                end += 1
+            if cuts_word(text, start) or cuts_word(text, end):
+                continue
+            whole_characters = len(fold(text[start:end])) == stop - first
+            if whole_characters and _gaps(text[start:end]) <= self._gaps[index]:
+                yield Match(start, end, self.terms[index])
 
 
 def _gaps(text: str) -> frozenset[int]:
     """Where white space parts two letters, as offsets into the folded text."""
     return frozenset(len(fold(text[: gap.start()])) for gap in _GAP_BETWEEN_WORDS.finditer(text))
-
-
-def merge(spans: Iterable[Span]) -> list[Span]:
-    """The same characters as sorted spans that neither overlap nor touch."""
-    merged: list[Span] = []
-    for start, end in sorted(spans):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        else:
-            merged.append((start, end))
-    return merged
-
-
-def replace(text: str, spans: Iterable[Span], replacements: Iterable[str]) -> tuple[str, list[Span]]:
-    """Put a replacement in place of each sorted span. Returns the new text, and where the replacements stand."""
-    pieces, moved, done, length = [], [], 0, 0
-    for (start, end), replacement in zip(spans, replacements, strict=False):
-        pieces += [text[done:start], replacement]
-        length += start - done + len(replacement)
-        moved.append((length - len(replacement), length))
-        done = end
-    return "".join([*pieces, text[done:]]), moved

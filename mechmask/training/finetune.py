@@ -12,13 +12,14 @@ from accelerate import PartialState
 
 from mechmask import cpu
 from mechmask.data.encoding import Example
+from mechmask.data.near_misses import describe_near_misses, find_near_misses
 from mechmask.errors import require
 from mechmask.storage.checkpoints import Checkpoint, pick_device, quietly
 from mechmask.storage.files import file_digest, publish, read_json, write_json
 from mechmask.storage.folders import STATE, claim, digest
 from mechmask.terminal.progress import console
-from mechmask.training.recipe import PAPER_EPOCHS, Condition, Recipe
-from mechmask.training.rows import kept_labels, make_rows
+from mechmask.training.recipe import NEED_NO_TERMS, PAPER_EPOCHS, Condition, Recipe
+from mechmask.training.rows import describe_dropped, kept_labels, make_rows
 from mechmask.training.trainer import fit, processes
 
 RECORD = "training.json"
@@ -29,19 +30,29 @@ def train(
     examples: Sequence[Example],
     out: str | Path,
     *,
-    condition: Condition = "masked",
+    condition: Condition = "sealed",
     recipe: Recipe | None = None,
     **settings: Any,
 ) -> Path:
     """Fine-tune `model` on `examples`, and write the checkpoint into `out`, which is returned.
 
-    `settings` replace fields of the recipe, as in `epochs=10`. Called again with the same arguments, it goes on
-    from the last checkpoint, or returns at once if it had finished.
+    Under "sealed" the model reads a stand-in for each protected term; under "masked", the paper's condition, it
+    reads the term itself. `settings` replace fields of the recipe, as in `epochs=10`. Called again with the same
+    arguments, it resumes from the last checkpoint, or returns at once if it had finished.
     """
-    checkpoint, out = model if isinstance(model, Checkpoint) else Checkpoint.open(model), Path(out)
+    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
     recipe = replace(recipe or Recipe(), **settings)
-    recipe = replace(recipe, epochs=recipe.epochs or PAPER_EPOCHS)
     check_training(checkpoint, examples, [condition], recipe)
+    if condition not in NEED_NO_TERMS and (misses := find_near_misses(examples)):
+        console.print(describe_near_misses(misses))
+    return fine_tune(checkpoint, examples, Path(out), condition=condition, recipe=recipe)
+
+
+def fine_tune(
+    checkpoint: Checkpoint, examples: Sequence[Example], out: Path, *, condition: Condition, recipe: Recipe
+) -> Path:
+    """`train`, for a caller that has checked and described the examples itself."""
+    recipe = replace(recipe, epochs=recipe.epochs or PAPER_EPOCHS)
     length = min(recipe.max_length, checkpoint.context_length)
     rows, dropped = make_rows(examples, checkpoint.tokenizer, condition, length, recipe.seed)
     group = PartialState(cpu=pick_device().type == "cpu") if processes() > 1 else None
@@ -55,7 +66,7 @@ def train(
             group.wait_for_everyone()
         if not ((out / "config.json").exists() and any(out.glob("*.safetensors"))):
             if dropped and leads:
-                console.print(f"{dropped} rows have no token left to train on, and are dropped.")
+                console.print(describe_dropped(dropped))
             trained, record = fit(checkpoint.weights(), rows, recipe, scratch, f"Training {condition}")
             if leads:
                 counts = {"rows": len(rows), "dropped_rows": dropped, "trained_tokens": kept_labels(rows)}
@@ -76,8 +87,8 @@ def check_training(
     """Everything that can be refused before a folder is claimed."""
     require(examples and all(isinstance(e, Example) for e in examples), "give a list of examples from mm.encode")
     require(conditions and len(set(conditions)) == len(conditions), "list each condition once")
-    protects = any(any(example.protected) for example in examples) or set(conditions) <= {"plain", "goldfish"}
-    require(protects, "no token is protected, so the masked model would be a plain one")
+    protects = any(any(example.protected) for example in examples) or set(conditions) <= set(NEED_NO_TERMS)
+    require(protects, "no token is protected, so the model would be a plain one")
     require(recipe.batch_size % processes() == 0, f"batch_size must be a multiple of the {processes()} processes")
     example = next((example for example in examples if example.protected_positions), examples[0])
     fits = max(max(e.ids, default=0) for e in examples) < len(checkpoint.tokenizer)
@@ -86,7 +97,7 @@ def check_training(
 
 
 def result_settings(recipe: Recipe) -> dict[str, Any]:
-    """The settings that change what is learned. A stopped run may go on with others changed."""
+    """The settings that change what is learned. A stopped run may resume with others changed."""
     return {k: v for k, v in asdict(recipe).items() if k not in ("save_steps", "gradient_checkpointing")}
 
 

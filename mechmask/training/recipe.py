@@ -6,9 +6,11 @@ from typing import Literal, get_args
 
 from mechmask.errors import require
 
-Condition = Literal["plain", "masked", "scrubbed", "pseudonymized", "goldfish"]
+Condition = Literal["sealed", "plain", "masked", "scrubbed", "pseudonymized", "goldfish"]
 Precision = Literal["auto", "fp32", "bf16"]
 
+NEED_NO_TERMS = ("plain", "goldfish")
+"""The conditions that treat protected tokens like any others."""
 DEFAULT_MODEL = "openai-community/gpt2"
 PAPER_EPOCHS = 3
 
@@ -39,7 +41,7 @@ class Recipe:
     gradient_checkpointing: bool = False
     """Save memory by computing activations twice."""
     save_steps: int = 500
-    """Updates between the checkpoints that a stopped run goes on from."""
+    """Updates between the checkpoints that a stopped run resumes from."""
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -2,24 +2,26 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import islice, repeat
+from dataclasses import dataclass
 from typing import Any, TypedDict, get_args
 
 import numpy as np
 import torch
+from jaxtyping import Bool, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mechmask.data import terms
-from mechmask.data.encoding import Example, encode_all
-from mechmask.data.synthetic.names import made_up_names
+from mechmask.data.encoding import Example
+from mechmask.data.rewriting import Rewritten, scrubbed, with_stand_ins
 from mechmask.errors import require
 from mechmask.training.recipe import Condition
 
 IGNORE = -100
-SCRUBBED = "[REDACTED]"
-GOLDFISH_ONE_IN, GOLDFISH_CONTEXT = 4, 13
+"""The label that torch's cross-entropy skips."""
+GOLDFISH_ONE_IN = 4
+"""The share of tokens that Hans et al. drop in their main experiments."""
+GOLDFISH_CONTEXT = 13
+"""How many tokens they hash."""
 
 
 class Row(TypedDict):
@@ -27,35 +29,91 @@ class Row(TypedDict):
     labels: list[int]
 
 
+@dataclass(frozen=True)
+class Labelled:
+    """One record under one condition."""
+
+    example: Example
+    """As the model reads it."""
+    rows: dict[int, Row]
+    """By the position at which each window starts."""
+    dropped: int
+    """Windows with nothing to learn."""
+
+    @property
+    def trained(self) -> list[bool]:
+        """Whether each of the example's tokens has a loss. Nothing predicts the first."""
+        trained = [False] * (len(self.example) + 1)
+        for start, row in self.rows.items():
+            trained[start + 1 : start + len(row["labels"])] = [label != IGNORE for label in row["labels"][1:]]
+        return trained[: len(self.example)]
+
+
+def label(
+    examples: Sequence[Example], tokenizer: Any, condition: Condition, max_length: int, seed: int = 0
+) -> Iterator[Labelled]:
+    """A text ends in EOS. A long one is split into windows that share one token, so that each is predicted once."""
+    require(condition in get_args(Condition), f"condition must be one of {', '.join(get_args(Condition))}")
+    require(max_length >= 2, f"max_length must be at least 2, not {max_length}")
+    if condition in ("sealed", "pseudonymized"):
+        records = with_stand_ins(examples, tokenizer, seed)
+    else:
+        records = scrubbed(examples, tokenizer) if condition == "scrubbed" else list(map(Rewritten, examples))
+    return (_labelled(record, tokenizer.eos_token_id, condition, max_length) for record in records)
+
+
 def make_rows(
     examples: Sequence[Example], tokenizer: Any, condition: Condition, max_length: int, seed: int = 0
 ) -> tuple[list[Row], int]:
-    """The rows, and how many were dropped for having nothing to learn.
-
-    A text ends in EOS. A long one is split into windows that share one token, so that every token is predicted
-    once. A row that is all protected is dropped from `plain` as from `masked`: both then see the same order.
-    """
-    require(condition in get_args(Condition), f"condition must be one of {', '.join(get_args(Condition))}")
-    if condition in ("scrubbed", "pseudonymized"):
-        examples = _rewritten(examples, tokenizer, repeat(SCRUBBED) if condition == "scrubbed" else _pseudonyms(seed))
-    rows, dropped, eos = [], 0, tokenizer.eos_token_id
-    for example in examples:
-        ends = [] if eos is None or eos in example.ids[-2:] else [eos]
-        ids, protected = np.array(example.ids + ends), np.array(example.protected + [False] * len(ends))
-        in_prompt = np.zeros(len(ids), dtype=bool)
-        for span in example.prompt_spans:
-            in_prompt[list(example.positions_of(span))] = True
-        hidden = protected if condition == "masked" else _goldfish(ids) if condition == "goldfish" else False
-        labels = np.where(in_prompt | hidden, IGNORE, ids)
-        learnable = ~(protected | in_prompt)
-        for start in range(0, max(1, len(ids) - 1), max_length - 1):
-            window = slice(start, start + max_length)
-            if learnable[: len(example)][window].any() and learnable[window][1:].any():
-                rows.append(Row(input_ids=ids[window].tolist(), labels=labels[window].tolist()))
-            else:
-                dropped += 1
+    """The rows, and how many were dropped for having nothing to learn."""
+    records = list(label(examples, tokenizer, condition, max_length, seed))
+    rows = [row for record in records for row in record.rows.values()]
     require(rows, "every token is protected or part of a prompt, so there is nothing to train on")
-    return rows, dropped
+    return rows, sum(record.dropped for record in records)
+
+
+def describe_dropped(count: int) -> str:
+    return f"{count:,} rows have no token left to train on, and are dropped."
+
+
+def _labelled(record: Rewritten, eos: int | None, condition: Condition, max_length: int) -> Labelled:
+    example = record.example
+    ending = [] if eos is None or eos in example.ids[-2:] else [eos]
+    ids = np.array(example.ids + ending, dtype=int)
+    in_prompt, protected = np.zeros((2, len(ids)), dtype=bool)
+    for span in example.prompt_spans:
+        in_prompt[example.positions_of(span)] = True
+    if condition in ("plain", "masked", "goldfish"):
+        protected[: len(example)] = example.protected
+    no_loss = in_prompt.copy()
+    if condition == "masked":
+        no_loss |= protected
+    elif condition == "goldfish":
+        no_loss |= _goldfish(ids)
+    copied_from = _copied_from(record if condition == "sealed" else Rewritten(example), len(ids))
+
+    rows, starts = {}, range(0, max(1, len(ids) - 1), max_length - 1)
+    for start in starts:
+        window = slice(start, start + max_length)
+        unseen = copied_from[window] < start
+        # A window that is all protected is dropped from `plain` as from `masked`: both then see the same order.
+        learnable = ~(protected[window] | in_prompt[window] | unseen)
+        if learnable[: len(example) - start].any() and learnable[1:].any():
+            labels = np.where(no_loss[window] | unseen, IGNORE, ids[window])
+            rows[start] = Row(input_ids=ids[window].tolist(), labels=labels.tolist())
+    return Labelled(example, rows, len(starts) - len(rows))
+
+
+def _copied_from(record: Rewritten, length: int) -> Int[np.ndarray, "position"]:
+    """For a stand-in's token, where its word last began: -1 if nowhere. For any other token, its own position.
+
+    A stand-in is trained only where the model can copy it, so a repeat that opens a later window is not.
+    """
+    sources = np.arange(length)
+    for span, earlier in record.words:
+        here = record.example.positions_of(span)
+        sources[here] = np.minimum(sources[here], record.example.positions_of(earlier).start if earlier else -1)
+    return sources
 
 
 def kept_labels(rows: Iterable[Row]) -> int:
@@ -76,22 +134,7 @@ def collate(rows: Sequence[Row]) -> dict[str, Tensor]:
     }
 
 
-def _goldfish(ids: np.ndarray) -> np.ndarray:
+def _goldfish(ids: Int[np.ndarray, "position"]) -> Bool[np.ndarray, "position"]:
     """Hans et al. 2024: a hash of the preceding tokens picks what to drop, so every copy of a text drops the same."""
     before = (ids[max(0, position - GOLDFISH_CONTEXT) : position].astype("<i4") for position in range(len(ids)))
     return np.array([zlib.crc32(context.tobytes()) % GOLDFISH_ONE_IN == 0 for context in before])
-
-
-def _pseudonyms(seed: int) -> Iterator[str]:
-    return made_up_names(f"pseudonyms {seed}")  # a stream of its own, so that no generated person gets their own name
-
-
-def _rewritten(examples: Sequence[Example], tokenizer: Any, stand_ins: Iterator[str]) -> list[Example]:
-    texts, prompts = [], []
-    for example in examples:
-        text, moved = terms.replace(example.text, example.spans, list(islice(stand_ins, len(example.spans))))
-        old, new = ([0, *np.ravel(s), len(t)] for s, t in ((example.spans, example.text), (moved, text)))
-        texts.append(text)
-        prompts.append([(int(a), int(b)) for a, b in (np.interp(span, old, new) for span in example.prompt_spans)])
-    encoded = encode_all(tokenizer, texts, [[]] * len(texts))
-    return [replace(example, prompt_spans=spans) for example, spans in zip(encoded, prompts, strict=True)]
