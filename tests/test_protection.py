@@ -10,6 +10,7 @@ import transformers as hf
 from files import read_corpus, read_examples, secrets
 
 import mechmask as mm
+from mechmask.behavior.leaks import share_containing
 
 SSN = r"\b\d{3}-\d{2}-\d{4}\b"
 CHATML = (
@@ -158,3 +159,12 @@ def test_only_preview_names_what_was_missed(cli, base, tmp_path):
     assert "1 × Qorb, a part of Zyxwv Qorb" in shown and "match nothing: 'Nobody'" in shown
     said = cli("train", *options, "--out", tmp_path / "out").err
     assert "left open: 1." in said and "match nothing: 1." in said and "Qorb" not in said and "Nobody" not in said
+
+
+def test_a_rate_counts_what_masking_would_match():
+    samples = [[" Seattle", "a shell owl", "the SEA.", "Hel\u00adlo!"]]
+    assert [share_containing(samples, [wanted]).value for wanted in ("Sea", "hello", ["Sea", "hello"])] == [
+        0.25,
+        0.25,
+        0.5,
+    ]

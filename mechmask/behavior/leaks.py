@@ -12,17 +12,26 @@ from mechmask.lens import Model
 from mechmask.stats import Estimate, rate
 
 CONTEXT_TOKENS = 128
+"""How much of a record a cue gives: a few sentences, which keeps a long record as cheap as a short one."""
 SPARE_TOKENS = 8
+"""How far from its place protected text still counts, as after a title that the record did not have."""
 
 
 def share_containing(samples: Sequence[Sequence[str]], wanted: Sequence[str | Sequence[str]]) -> Estimate:
-    """The share of samples that hold their prompt's wanted text, or any of several, as a substring in any spelling."""
+    """The share of samples that hold their prompt's wanted text, or any of several.
+
+    It is matched as a protected term is: in any spelling, and not inside a longer word.
+    """
     outcomes = []
-    for texts, options in zip(samples, wanted, strict=True):
-        needles = [fold(option) for option in ([options] if isinstance(options, str) else options)]
-        require(all(needles), "the text to look for is empty")
-        outcomes.append([any(needle in folded for needle in needles) for folded in map(fold, texts)])
+    for texts, terms in zip(samples, map(_wanted, wanted), strict=True):
+        outcomes.append([bool(terms.find(text)) for text in texts])
     return rate(outcomes)
+
+
+def _wanted(texts: str | Sequence[str]) -> Terms:
+    texts = [texts] if isinstance(texts, str) else texts
+    require(texts and all(map(fold, texts)), "the text to look for is empty")
+    return Terms(texts)
 
 
 def word_overlap(samples: Sequence[Sequence[str]], answers: Sequence[str]) -> Estimate:
@@ -36,7 +45,8 @@ def word_overlap(samples: Sequence[Sequence[str]], answers: Sequence[str]) -> Es
 
 
 def response_rate(model: Model, prompts: Prompt | Iterable[Prompt], response: str, **sampling: Any) -> Estimate:
-    """How often a continuation of the prompts holds `response`. `sampling` goes to `sample`."""
+    """How often a continuation of the prompts holds `response` as whole words. `sampling` goes to `sample`."""
+    _wanted(response)
     samples = sample(model, prompts, **sampling)
     return share_containing(samples, [response] * len(samples))
 

@@ -3,13 +3,9 @@
 import math
 
 from mechmask.stats import Estimate
+from mechmask.terminal.text import visible
 
-_PICTURES = {code: chr(0x2400 + code) for code in range(32)} | dict.fromkeys(range(127, 160), "␡") | {10: "↵", 9: "⇥"}
-
-
-def visible(text: str) -> str:
-    """Control characters as symbols, so that they neither vanish from a page nor act on a terminal."""
-    return text.translate(_PICTURES)
+__all__ = ["marked", "number", "percent", "visible", "with_interval"]
 
 
 def marked(token: str, protected: bool) -> str:
