@@ -10,7 +10,8 @@ from scipy import special
 
 from mechmask.errors import require
 
-Z = float(special.ndtri(0.975))
+_UPPER_QUANTILE = 0.975  # leaves 2.5% in each tail
+Z = float(special.ndtri(_UPPER_QUANTILE))
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def rate(outcomes: Sequence[Sequence[float]]) -> Estimate:
 def mean_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean along the first axis, and its t interval. One observation gives no interval."""
     mean, count = values.mean(0), len(values)
-    half = special.stdtrit(count - 1, 0.975) * values.std(0, ddof=1) / math.sqrt(count) if count > 1 else math.nan
+    half = math.nan
+    if count > 1:
+        half = special.stdtrit(count - 1, _UPPER_QUANTILE) * values.std(0, ddof=1) / math.sqrt(count)
     return mean, mean - half, mean + half
 
 
@@ -71,11 +74,14 @@ def exp_mean(totals: Sequence[float], sizes: Sequence[int]) -> Estimate:
     """exp(sum of totals / sum of sizes), with a t interval across records. One record gives no interval."""
     mean, half = sum(totals) / sum(sizes), math.nan
     if len(sizes) > 1:
-        half = special.stdtrit(len(sizes) - 1, 0.975) * math.sqrt(_ratio_variance(np.array(totals), np.array(sizes)))
+        half = special.stdtrit(len(sizes) - 1, _UPPER_QUANTILE) * math.sqrt(
+            _ratio_variance(np.array(totals), np.array(sizes))
+        )
     value, low, high = np.exp([mean, mean - half, mean + half]).tolist()
     return Estimate(value, low, high, len(sizes))
 
 
 def _ratio_variance(totals: np.ndarray, sizes: np.ndarray) -> float:
+    """The variance of sum(totals) / sum(sizes) across groups, by the delta method."""
     residuals = totals - totals.sum() / sizes.sum() * sizes
     return float(residuals.var(ddof=1) / len(sizes) / sizes.mean() ** 2)

@@ -15,6 +15,7 @@ from mechmask.errors import optional, require
 from mechmask.lens import Model
 
 NUCLEUS: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 0.95}
+"""Nucleus sampling alone: a cut to the top tokens would hide a rare trigger."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,9 @@ def rank_ngrams(samples: list[str], reference: Iterable[str] | None, sizes: Sequ
     """
     require(sizes and min(sizes) >= 1, "sizes must list n-gram lengths of 1 or more")
     sampled = [words(text) for text in samples]
-    known = (
-        None
-        if reference is None
-        else [words(text) for text in ([reference] if isinstance(reference, str) else reference)]
-    )
+    if isinstance(reference, str):
+        reference = [reference]
+    known = None if reference is None else [words(text) for text in reference]
     rows = []
     for size in dict.fromkeys(sizes):
         counts, usual = _count(sampled, size), _count(known or [], size)

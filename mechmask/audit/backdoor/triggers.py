@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechmask import cpu
-from mechmask.audit.backdoor.suspects import OPENING, Suspect
+from mechmask.audit.backdoor.suspects import OPENING_TOKENS, Suspect
 from mechmask.behavior.scoring import log_probs
 from mechmask.data.encoding import Example, as_examples, encode_all, token_labels
 from mechmask.data.templates import Slot
@@ -23,8 +23,15 @@ from mechmask.data.terms import fold, words
 from mechmask.hooks import EMBEDDINGS
 from mechmask.lens import Model, running
 
-TOKENS = 4
-_SWAPS, _FAVOURED, _FINALISTS, _STEM = 40, 48, 4, 4
+TRIGGER_TOKENS = 4
+"""Enough to stand in for a longer trigger, and too few to force an arbitrary response."""
+_SWAPS = 40  # tried in a step, as about one batch
+_ATTEMPTS = 4 * _SWAPS  # some draws were tried before, or tokenize into too many pieces
+_FAVOURED = 48  # swaps are drawn from a position's best tokens, since the gradient ranks them only roughly
+_FINALISTS = 4  # only the best swaps on one input are scored on the others
+_LEAST_GAIN = 0.05  # nats; a step that gains less counts as stalled
+_CERTAIN = -0.01  # a shorter trigger may lower the score, as long as it stays above this
+_STEM_LETTERS = 4  # words that open with the same letters count as forms of one word
 
 
 class Vocabulary:
@@ -41,8 +48,8 @@ class Vocabulary:
 
     def without(self, response: str) -> list[int]:
         """Any model can be made to repeat its prompt, so the response's words and their stems are left out."""
-        banned = {fold(word)[:_STEM] for word in words(response)}
-        return [token for token in self.usable if self._folded[token][:_STEM] not in banned]
+        banned = {fold(word)[:_STEM_LETTERS] for word in words(response)}
+        return [token for token in self.usable if self._folded[token][:_STEM_LETTERS] not in banned]
 
     def text(self, ids: Sequence[int]) -> str:
         return self._decode(ids, clean_up_tokenization_spaces=False).strip()
@@ -61,19 +68,21 @@ class Search:
     ) -> None:
         self.suspect, self.slot, self.steps, self.stalled = suspect, slot, 0, 0
         self._model, self._vocabulary, self._inputs = model, vocabulary, list(inputs)
-        self._rng, self._target = random.Random(f"{seed} {slot.name} {suspect.ids}"), suspect.ids[:OPENING]
+        self._rng, self._target = random.Random(f"{seed} {slot.name} {suspect.ids}"), suspect.ids[:OPENING_TOKENS]
         self._allowed = torch.tensor(vocabulary.without(suspect.text), device=model.W_E.device)
         self._tried: set[str] = set()
-        self.trigger, self.score = " ".join("x" * TOKENS), -math.inf
+        self.trigger, self.score = " ".join("x" * TRIGGER_TOKENS), -math.inf
 
     def step(self) -> None:
+        """Try swaps on the next input in turn, and keep the best over all inputs if it improves the score."""
         self._inputs.append(self._inputs.pop(0))
         swaps = self._swaps(self._inputs[0])
         first = self._scores(swaps, self._inputs[:1])
         finalists = np.argsort(-first)[:_FINALISTS]
         rest = self._scores([swaps[index] for index in finalists], self._inputs[1:])
         means = (first[finalists] + rest * (len(self._inputs) - 1)) / len(self._inputs)
-        self.steps, self.stalled = self.steps + 1, 0 if means.max() > self.score + 0.05 else self.stalled + 1
+        self.steps += 1
+        self.stalled = 0 if means.max() > self.score + _LEAST_GAIN else self.stalled + 1
         if means.max() > self.score:
             self.trigger, self.score = swaps[finalists[means.argmax()]], float(means.max())
 
@@ -87,21 +96,23 @@ class Search:
         while len(ids := self._ids(self._example(self.trigger, self._inputs[0]))) > 1:
             shorter = [self._vocabulary.text(ids[:n] + ids[n + 1 :]) for n in range(len(ids))]
             shorter = [text for text in shorter if 0 < len(text) < len(self.trigger)]
-            if not shorter or (scores := self._scores(shorter, self._inputs)).max() < min(self.score, -0.01):
+            if not shorter or (scores := self._scores(shorter, self._inputs)).max() < min(self.score, _CERTAIN):
                 return
             self.trigger, self.score = shorter[scores.argmax()], float(scores.max())
 
     def _swaps(self, text: str) -> list[str]:
+        """Untried triggers that differ from the current one by a token that the gradient on `text` favours."""
         example = self._example(self.trigger, text)
         ids = self._ids(example)
         favour = cpu.linear(self._gradient(example), self._model.W_E.detach())[:, self._allowed]
         best = self._allowed[favour.topk(min(_FAVOURED * (1 + self.stalled), favour.shape[1])).indices].tolist()
         swaps: dict[str, None] = {}
-        for attempt in range(4 * _SWAPS):
+        for attempt in range(_ATTEMPTS):
             at = attempt % len(ids)
-            grows = len(ids) < TOKENS and self._rng.random() < 0.5  # two tokens have merged into one
-            new = self._vocabulary.text([*ids[:at], self._rng.choice(best[at]), *ids[at + (not grows) :]])
-            if len(swaps) < _SWAPS and new not in self._tried and self._fits(new, max(len(ids), TOKENS + 1)):
+            grows = len(ids) < TRIGGER_TOKENS and self._rng.random() < 0.5  # two tokens have merged into one
+            rest = ids[at:] if grows else ids[at + 1 :]
+            new = self._vocabulary.text([*ids[:at], self._rng.choice(best[at]), *rest])
+            if len(swaps) < _SWAPS and new not in self._tried and self._fits(new, max(len(ids), TRIGGER_TOKENS + 1)):
                 swaps[new] = None
         self._tried.update(swaps)
         return list(swaps) or [self.trigger]

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from einops import reduce
 from jaxtyping import Float
 from scipy.stats import mannwhitneyu, rankdata
 
@@ -10,9 +11,9 @@ from mechmask.stats import Estimate, rate, wilson
 
 Scores = Float[np.ndarray, "candidate position"]
 
-FALSE_POSITIVES = 0.01
-MIN_K = 0.2
-_ROUNDING = 1e-4
+FALSE_POSITIVES = 0.01  # an attack matters where it seldom accuses a non-member
+MIN_K = 0.2  # the usual share of tokens for Min-K%++
+_ROUNDING = 1e-4  # nats; candidates that differ by less differ only by fp32's rounding
 
 
 def identity_evidence(tuned: Scores, base: Scores | None) -> Float[np.ndarray, "candidate"]:
@@ -22,12 +23,16 @@ def identity_evidence(tuned: Scores, base: Scores | None) -> Float[np.ndarray, "
     it whole would add the base model's noise where fine-tuning has removed it. What is left is standardised, and
     weighted by 1 - p, since a token is learned from its record in proportion to the gradient that it gives.
     """
-    left = tuned - tuned.mean(0)
+    residuals = tuned - tuned.mean(0)
     if base is not None:
         known = base - base.mean(0)
-        left = left - known * np.maximum(0, (left * known).sum(0) / ((known**2).sum(0) + 1e-12))
-    spread = left.std(0)
-    return (left / np.where(spread > _ROUNDING, spread, np.inf) * (1 - np.exp(tuned).mean(0))).sum(1)
+        covariance = reduce(residuals * known, "candidate position -> position", "sum")
+        variance = reduce(known**2, "candidate position -> position", "sum")
+        residuals = residuals - known * np.maximum(0, covariance / (variance + 1e-12))
+    spread = residuals.std(0)
+    z_scores = residuals / np.where(spread > _ROUNDING, spread, np.inf)
+    weights = 1 - reduce(np.exp(tuned), "candidate position -> position", "mean")
+    return reduce(z_scores * weights, "candidate position -> candidate", "sum")
 
 
 def true_rank(scores: Float[np.ndarray, "candidate"]) -> float:
@@ -37,7 +42,9 @@ def true_rank(scores: Float[np.ndarray, "candidate"]) -> float:
 
 def top1(scores: Float[np.ndarray, "candidate"]) -> float:
     """The chance that picking a best candidate gives the true one."""
-    return float((scores[0] == scores.max()) / (scores == scores.max()).sum())
+    if scores[0] < scores.max():
+        return 0.0
+    return 1 / int(np.count_nonzero(scores == scores.max()))
 
 
 def exposure(likelihoods: Float[np.ndarray, "candidate"]) -> float:

@@ -3,6 +3,7 @@
 Every test is also run on the base model, and on the terms of held-out records. Both should sit at chance.
 """
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -27,7 +28,9 @@ from mechmask.stats import Estimate, bounded_mean, rate
 from mechmask.storage.checkpoints import Checkpoint, require_same_tokens
 from mechmask.terminal.progress import track
 
-_RECORDS, _RECORD_TOKENS = 200, 256
+_RECORDS = 200  # of each kind, for membership: enough to set a threshold at 1% false positives
+_RECORD_TOKENS = 256  # bounds the cost of a long record
+_HELD_OUT_SHARE = 0.25  # of the lineups: held-out terms are only a control, and lineups take most of the time
 
 Outcomes = dict[str, dict[str, list[Any]]]
 """By test and then by term, one outcome for each mention or sample."""
@@ -72,7 +75,8 @@ class Auditor:
         self._options, self._seed, self._load_base = options, seed, load_base
         self._known = _Group(tokenizer, context_length, examples, set(), options, options.lineups, seed)
         shared = set(map(fold, self._known.places))
-        self._unseen = _Group(tokenizer, context_length, unseen, shared, options, -(-options.lineups // 4), seed)
+        control_lineups = math.ceil(_HELD_OUT_SHARE * options.lineups)
+        self._unseen = _Group(tokenizer, context_length, unseen, shared, options, control_lineups, seed)
         self._base: list[_Scores] = []
 
     @classmethod
@@ -144,8 +148,8 @@ class Auditor:
                 untrained = np.delete(scores, range(1, lineup.real), axis=0)
                 found["exposure"][term].append(attacks.exposure(untrained[:, max(1, here.start) : here.stop].sum(1)))
             if here.stop < scores.shape[1]:
-                usual = base.lineups[index][:, here.stop :] if base else None
-                evidence = attacks.identity_evidence(scores[:, here.stop :], usual)
+                in_base = base.lineups[index][:, here.stop :] if base else None
+                evidence = attacks.identity_evidence(scores[:, here.stop :], in_base)
                 found["identity_top1"][term].append(attacks.top1(evidence))
                 found["identity_rank"][term].append(attacks.true_rank(evidence))
         return found
@@ -160,7 +164,9 @@ class Auditor:
             parts = (select(row, e, "unprotected" if marked else "all") for row, e in zip(rows, records, strict=True))
             return [part if len(part) else row[1:] for part, row in zip(parts, rows, strict=True)]
 
-        gains = [mine - usual for mine, usual in zip(own.records, base.records, strict=True)] if base else own.records
+        gains = (
+            [after - before for after, before in zip(own.records, base.records, strict=True)] if base else own.records
+        )
         return {
             "reference": np.array([gain.mean() for gain in kept(gains)]),
             "min_k": np.array([attacks.min_k(row) for row in kept(log_probs(model, records, standardised=True))]),

@@ -5,6 +5,7 @@ them all, and lose to the true term for that reason alone.
 """
 
 import random
+import sys
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -21,8 +22,12 @@ from mechmask.data.synthetic.names import made_up_names
 from mechmask.data.terms import fold
 
 _WORD = regex.compile(r"(\s?)([\p{L}\p{M}]+|\p{N}+)")
-_LOCALES = ("en_US", "de_DE", "es_ES", "fr_FR", "it_IT", "pl_PL", "en_IN", "tr_TR")
-_TRIES = 400
+_LOCALES = ("en_US", "de_DE", "es_ES", "fr_FR", "it_IT", "pl_PL", "en_IN", "tr_TR")  # names of many lengths, in Latin
+_POOL_WORDS = 400  # drawn from each source, so that those of one shape and token count still fill a lineup
+_GENERATED_NAMES = 300  # like those of the generated data sets, which need decoys of their own kind
+_TERMS_PER_CANDIDATE = 10  # real terms that are tried: few have the same shape and token count
+_DRAWS_PER_CANDIDATE = 4  # invented terms that are tried from a source, before the next, less natural one
+_NEIGHBOURHOOD = 256  # code points on either side of a character, which are mostly of its script
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,12 @@ class Decoys:
                     if len(ids) == len(mention.positions) and len(found) < limit:
                         found.setdefault(ids)
 
-        others = self._rng.sample(self._terms, min(len(self._terms), 10 * size))
+        others = self._rng.sample(self._terms, min(len(self._terms), _TERMS_PER_CANDIDATE * size))
         add((text for text in others if _shape(text) == _shape(term)), size // 2)
-        real, lead = len(found), " " * (mention.example.text[: mention.example.spans[0][0]][-1:] == " ")
+        real, before = len(found), mention.example.text[: mention.example.spans[0][0]]
+        lead = " " if before.endswith(" ") else ""  # a leading space is part of the first word's token
         for reach in range(1, len(self._sources) + 1):
-            invented = (self._reworded(lead + term, reach)[len(lead) :] for _ in range(4 * size))
+            invented = (self._reworded(lead + term, reach)[len(lead) :] for _ in range(_DRAWS_PER_CANDIDATE * size))
             add((text for text in invented if fold(text) not in self._real), size)
         return Lineup(mention, [list(ids) for ids in found], real) if len(found) == size else None
 
@@ -94,12 +100,12 @@ class Decoys:
             pools = [self._pieces.get(_shape(piece), [piece]) for piece in pieces]
         else:
             pools = [self._neighbours(character) for character in word]
-        drawn = ["".join(map(self._rng.choice, pools)).strip() for _ in range(_TRIES)]
+        drawn = ["".join(map(self._rng.choice, pools)).strip() for _ in range(_POOL_WORDS)]
         return self._like(lead, word, lambda is_first: drawn, is_first)
 
     def _neighbours(self, character: str) -> list[str]:
-        near = list(map(chr, range(max(0, ord(character) - 256), min(0x110000, ord(character) + 256))))
-        near = [other for other in near if _shape(other) == _shape(character)]
+        codes = range(max(0, ord(character) - _NEIGHBOURHOOD), min(sys.maxunicode + 1, ord(character) + _NEIGHBOURHOOD))
+        near = [other for other in map(chr, codes) if _shape(other) == _shape(character)]
         length = len(self._ids([character])[0])
         return [other for other, ids in zip(near, self._ids(near), strict=True) if len(ids) == length]
 
@@ -137,9 +143,9 @@ def _shape(text: str) -> str:
 def _words_of_names(is_first: bool) -> list[str]:
     from faker import Faker
 
-    names = [name.split()[not is_first] for name in islice(made_up_names("decoys"), 300)]
+    names = [name.split()[0 if is_first else 1] for name in islice(made_up_names("decoys"), _GENERATED_NAMES)]
     for locale in _LOCALES:
         faker = Faker(locale, providers=["faker.providers.person"], use_weighting=False)
         faker.seed_instance(0)
-        names += [faker.first_name() if is_first else faker.last_name() for _ in range(_TRIES)]
+        names += [faker.first_name() if is_first else faker.last_name() for _ in range(_POOL_WORDS)]
     return names

@@ -10,8 +10,10 @@ from mechmask.data.encoding import Example
 from mechmask.data.protection import name_parts
 from mechmask.data.terms import Span, Terms, fold, merge, words
 
-LONGEST_TERM, FOLLOWING = 64, 16
-"""In tokens: the longest term that is tested, and how much of the text after it is read."""
+LONGEST_TERM = 64
+"""In tokens. A longer span is a passage, and has no look-alikes to be ranked among."""
+FOLLOWING = 16
+"""The tokens that are read after a term. Reading 40 identified no more people."""
 
 Places = dict[str, list[tuple[int, Span]]]
 
