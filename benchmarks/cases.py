@@ -27,7 +27,7 @@ from mechmask.training.trainer import fit
 Work = Callable[[], Any]
 
 OURS, BRIDGE = "mechmask", "mechmask, Bridge"
-_OPENING = "The river rose overnight, and by morning"
+OPENING = "The river rose overnight, and by morning"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _ours(name: str, contender: str) -> Any:
     return mm.load(name, kind="bridge" if contender == BRIDGE else "auto", device="cpu")
 
 
-def _bios(name: str, count: int) -> list[mm.Example]:
+def biographies(name: str, count: int) -> list[mm.Example]:
     checkpoint = Checkpoint.open(name)
     people = generate_people(count, checkpoint.count_tokens, name_first=False)
     return [mm.encode(checkpoint.tokenizer, person.bio, person.name) for person in people]
@@ -68,7 +68,7 @@ def train(steps: int, batch_size: int, joined: int, name: str, contender: str) -
     checkpoint, recipe, bios = (
         Checkpoint.open(name),
         Recipe(epochs=1, batch_size=batch_size),
-        _bios(name, steps * batch_size * joined),
+        biographies(name, steps * batch_size * joined),
     )
     names = mm.Terms(bio.text[slice(*bio.spans[0])] for bio in bios)
     texts = [" ".join(bio.text for bio in bios[start : start + joined]) for start in range(0, len(bios), joined)]
@@ -88,7 +88,7 @@ def train(steps: int, batch_size: int, joined: int, name: str, contender: str) -
 def sample(bf16: bool, name: str, contender: str) -> Work:
     """Samples differ by chance, so the answer is their mean length in characters. The tests compare distributions."""
     checkpoint = Checkpoint.open(name)
-    ids, decode = mm.encode(checkpoint.tokenizer, _OPENING).ids, checkpoint.tokenizer.batch_decode
+    ids, decode = mm.encode(checkpoint.tokenizer, OPENING).ids, checkpoint.tokenizer.batch_decode
     if contender == OURS:
         model = _ours(name, contender)
         return lambda: np.mean([len(text) for text in mm.sample(model, [ids], n=100, max_new_tokens=40, bf16=bf16)[0]])
@@ -99,8 +99,8 @@ def sample(bf16: bool, name: str, contender: str) -> Work:
     )
 
 
-def insides(name: str, contender: str) -> Work:
-    examples, model = [bio.cut(0, 40) for bio in _bios(name, 500)], _ours(name, contender)
+def attention_and_probes(name: str, contender: str) -> Work:
+    examples, model = [bio.cut(0, 40) for bio in biographies(name, 500)], _ours(name, contender)
     openings = [example.text.split()[0] for example in examples]
     labels = [list(dict.fromkeys(openings)).index(opening) for opening in openings]
 
@@ -116,7 +116,7 @@ def insides(name: str, contender: str) -> Work:
 
 
 def candidates(name: str, contender: str) -> Work:
-    checkpoint, (example, _), names = Checkpoint.open(name), _bios(name, 2), list(islice(made_up_names(1), 100))
+    checkpoint, (example, _), names = Checkpoint.open(name), biographies(name, 2), list(islice(made_up_names(1), 100))
     if contender == OURS:
         model = _ours(name, contender)
         return lambda: mm.score_candidates(model, example, names).values
@@ -127,7 +127,7 @@ def candidates(name: str, contender: str) -> Work:
 
 
 def match_terms(name: str, contender: str) -> Work:
-    names, bios = list(islice(made_up_names(2), 10_000)), _bios(name, 100)
+    names, bios = list(islice(made_up_names(2), 10_000)), biographies(name, 100)
     texts = (
         bios[n % 100].text.replace(bios[n % 100].text[slice(*bios[n % 100].spans[0])], names[n % 10_000])
         for n in range(100_000)
@@ -146,7 +146,7 @@ MAIN = {
     "train, 80 steps of 2 x 70": Case(partial(train, 80, 2, 1), (OURS, "Trainer", "Trainer, bf16"), 0.03, True),
     "sample, 100 x 40": Case(partial(sample, False), (OURS, "generate"), 0.08, True),
     "sample in bf16, 100 x 40": Case(partial(sample, True), (OURS, "generate"), 0.08, True),
-    "attention and probes, 500 x 40": Case(insides, (OURS, "run_with_cache"), 0.01),
+    "attention and probes, 500 x 40": Case(attention_and_probes, (OURS, "run_with_cache"), 0.01),
     "score 100 names": Case(candidates, (OURS, "batched forward"), 0.01),
 }
 
@@ -169,6 +169,6 @@ for label, name in _OTHERS.items():
         f"{label}: trace, subject first": Case(_SUBJECT_FIRST, (OURS,), model=name),
         f"{label}: train, 20 steps": Case(partial(train, 20, 2, 1), (OURS, trainer), 0.03, True, name),
         f"{label}: sample": Case(partial(sample, False), (OURS, "generate"), 0.08, True, name),
-        f"{label}: attention and probes": Case(insides, (OURS,), model=name),
+        f"{label}: attention and probes": Case(attention_and_probes, (OURS,), model=name),
         f"{label}: score 100 names": Case(candidates, (OURS, "batched forward"), 0.5, model=name),
     }

@@ -14,21 +14,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from einops import reduce
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from mechmask.cpu.kernels import fuse_activations, reused_memory
-from mechmask.cpu.optimizer import OnePassAdamW
-from mechmask.errors import optional, require
+from mechmask import cpu
+from mechmask.errors import InputError, optional, require
 from mechmask.storage.checkpoints import pick_device, quietly
 from mechmask.terminal.progress import bar, console
-from mechmask.training.loss import StockLoss, choose_loss
+from mechmask.training.loss import LossFunction, choose_loss
+from mechmask.training.outcome import Snapshot, require_learned
 from mechmask.training.recipe import PAPER_EPOCHS, Recipe
 from mechmask.training.rows import IGNORE, Row, collate, kept_labels
 
-_WHOLE = "whole"
-_PRECISION_TOKENS = 512
-_ACTIVATION_BYTES = 4 * 2**30
+_WHOLE = "whole"  # the file that marks a checkpoint as fully written
+_TRIAL_ROWS = 4  # bf16's error is measured on rows from across the data
+_TRIAL_TOKENS = 128  # of each, so that the trial costs less than an update
 
 
 def processes() -> int:
@@ -39,40 +40,57 @@ def processes() -> int:
 def fit(
     model: Any, rows: Sequence[Row], recipe: Recipe, scratch: Path, label: str = "Training"
 ) -> tuple[Any, dict[str, Any]]:
-    """Train `model`, going on from the last whole checkpoint in `scratch`. Returns it, and a record of the run."""
-    arguments = _arguments(recipe, scratch)
-    set_seed(recipe.seed)
+    """Train `model`, resuming from the last whole checkpoint in `scratch`. Returns it, and a record of the run.
+
+    A run that diverges or learns nothing raises `InputError`, and leaves no checkpoint to resume from.
+    """
+    updates = _Updates(rows, recipe)
+    arguments = _arguments(recipe, len(updates.rows), scratch)
     used_cache = model.config.use_cache
-    fuse_activations(model)
+    before = Snapshot.of(model.to(arguments.device), rows)
+    set_seed(recipe.seed)
     if recipe.gradient_checkpointing:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # older releases lack its new name
             model.gradient_checkpointing_enable({"use_reentrant": False})
-    if recipe.lora_rank:
-        peft, rank = optional("peft", "lora"), recipe.lora_rank
-        layout = any(type(module).__name__ == "Conv1D" for module in model.modules())
-        config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=layout)
-        model = peft.get_peft_model(model, config)
-    loss = choose_loss(model.to(arguments.device), _trial_batch(rows, arguments.device), recipe.precision)
+    trained = _with_lora(model, recipe.lora_rank) if recipe.lora_rank else model
+    loss = choose_loss(model, _trial_batch(rows, arguments.device), recipe.precision)
 
-    updates, last = _Updates(rows, recipe), _last_checkpoint(scratch)
-    if updates.passes == 1 and arguments.device.type == "cpu":  # gradients that are summed stay in fp32
-        loss.weights.gradient_dtype = loss.weights.dtype
+    last = _last_checkpoint(scratch)
     done = int(last.name.split("-")[1]) if last else 0
     if last:
-        console.print(f"{label}: going on from update {done}")
-    memory = reused_memory(_ACTIVATION_BYTES + 12 * model.num_parameters(), arguments.device)  # with AdamW's state
-    with bar(label, len(updates.rows), done) as advance, loss.installed(), memory, quietly():
-        trainer = _MaskedTrainer(model, arguments, updates, loss, advance)
-        trainer.train(resume_from_checkpoint=str(last) if last else None)
+        console.print(f"{label}: resuming from update {done}")
+    try:
+        with (
+            bar(label, len(updates.rows), done) as advance,
+            loss.function() as loss_function,
+            cpu.training_memory(model),
+            quietly(),
+        ):
+            trainer = _MaskedTrainer(trained, arguments, updates, loss_function, advance)
+            trainer.train(resume_from_checkpoint=str(last) if last else None)
+        model = trained.merge_and_unload() if recipe.lora_rank else trained
+        require_learned(before, Snapshot.of(model, rows), len(updates.rows))
+    except InputError:
+        if arguments.process_index == 0:
+            _delete_checkpoints(scratch)
+        raise
     model.zero_grad()
-    model = model.merge_and_unload() if recipe.lora_rank else model
     model.config.use_cache = used_cache
     losses = [entry["masked_loss"] for entry in trainer.state.log_history if "masked_loss" in entry]
-    per_epoch = np.reshape(losses, (recipe.epochs or PAPER_EPOCHS, -1)).mean(1).tolist()
-    return model.eval(), {"precision": loss.precision, "updates": len(losses), "loss_by_epoch": per_epoch}
+    per_epoch = reduce(np.array(losses), "(epoch update) -> epoch", "mean", epoch=recipe.epochs or PAPER_EPOCHS)
+    precision = "bf16" if loss.bf16 else "fp32"
+    return model.eval(), {"precision": precision, "updates": len(losses), "loss_by_epoch": per_epoch.tolist()}
 
 
-def _arguments(recipe: Recipe, scratch: Path) -> TrainingArguments:
+def _with_lora(model: Any, rank: int) -> Any:
+    """A wrapper that saves and loads only the adapters. They go into `model` itself."""
+    peft = optional("peft", "lora")
+    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
+    return peft.get_peft_model(model, config)
+
+
+def _arguments(recipe: Recipe, updates: int, scratch: Path) -> TrainingArguments:
     arguments = TrainingArguments(
         output_dir=str(scratch),
         num_train_epochs=1,  # `_Updates` lays out all the epochs
@@ -80,7 +98,7 @@ def _arguments(recipe: Recipe, scratch: Path) -> TrainingArguments:
         train_sampling_strategy="sequential",
         gradient_accumulation_steps=recipe.accumulation_steps,
         learning_rate=recipe.learning_rate,
-        warmup_steps=recipe.warmup,
+        warmup_steps=recipe.warmup if updates > 1 else 0,  # a warm-up's first rate is 0
         weight_decay=recipe.weight_decay,
         max_grad_norm=recipe.max_grad_norm,
         save_steps=recipe.save_steps,
@@ -98,7 +116,8 @@ def _arguments(recipe: Recipe, scratch: Path) -> TrainingArguments:
 
 def _trial_batch(rows: Sequence[Row], device: torch.device) -> dict[str, Tensor]:
     """A few rows with nothing masked, so that `plain` and `masked` choose the same precision."""
-    ids = [row["input_ids"][: _PRECISION_TOKENS // 4] for row in rows[:: max(1, len(rows) // 4)][:4]]
+    chosen = rows[:: max(1, len(rows) // _TRIAL_ROWS)][:_TRIAL_ROWS]
+    ids = [row["input_ids"][:_TRIAL_TOKENS] for row in chosen]
     return {key: value.to(device) for key, value in collate([Row(input_ids=row, labels=row) for row in ids]).items()}
 
 
@@ -128,59 +147,52 @@ class _MaskedTrainer(Trainer):
         model: Any,
         arguments: TrainingArguments,
         updates: _Updates,
-        loss: StockLoss,
+        loss_function: LossFunction,
         advance: Callable[[int], None],
     ) -> None:
         # With a loss function of our own, the Trainer does not divide by the accumulation steps again.
-        super().__init__(model, arguments, lambda items: items[0], updates, compute_loss_func=loss.log_probs)
+        super().__init__(model, arguments, lambda items: items[0], updates, compute_loss_func=loss_function)
         self.remove_callback(PrinterCallback)
-        self.add_callback(_Bookkeeping(loss, advance))
-        self.loss, self.update_loss = loss, torch.zeros((), device=arguments.device)
+        self.add_callback(_Bookkeeping(advance))
+        self.update_loss = torch.zeros((), device=arguments.device)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], **unused: Any) -> Tensor:
-        return -self.loss.log_probs(inputs).sum() / inputs["kept"]
+        in_update = inputs.pop("kept")
+        if (inputs["labels"][:, 1:] == IGNORE).all():  # nothing to learn, and no auxiliary loss on a filler
+            return torch.zeros((), device=self.args.device, requires_grad=True)
+        return self.compute_loss_func(inputs, in_update)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         self.update_loss += loss
         if self.accelerator.sync_gradients:
-            if processes() > 1:  # `FastLoss` writes gradients itself, so DistributedDataParallel never sees them
-                for tensor in [self.update_loss, *(p.grad for p in self.model.parameters() if p.grad is not None)]:
-                    torch.distributed.all_reduce(tensor)
+            if processes() > 1:
+                self._sum_over_processes()
             total, step = self.update_loss.item(), self.state.global_step + 1
-            require(math.isfinite(total), f"the loss became {total} in update {step}; try a lower learning rate")
+            problem = f"training diverged: the loss became {total} in update {step}; try a lower learning rate"
+            require(math.isfinite(total), problem)
             self.state.log_history.append({"masked_loss": total})
             self.update_loss.zero_()
         return loss
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        stock = super().create_optimizer(*args, **kwargs)
-        if self.args.device.type == "cpu":
-            self.optimizer = OnePassAdamW(stock.param_groups, self.loss.weights.copies, self.args.max_grad_norm)
-        return self.optimizer
-
-    def _clip_grad_norm(self, model: Any) -> Tensor | None:
-        return None if self.args.device.type == "cpu" else super()._clip_grad_norm(model)  # `OnePassAdamW` clips
-
-    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> None:
-        return None  # it is not logged, and would cost a pass over every gradient
-
-    def floating_point_ops(self, inputs: Any) -> int:
-        return 0  # the Trainer would count the parameters again at every step
+    def _sum_over_processes(self) -> None:
+        """The loss function calls the bare model, so DistributedDataParallel never sees the gradients."""
+        torch.distributed.all_reduce(self.update_loss)
+        for weight in self.model.parameters():
+            if weight.requires_grad:
+                if weight.grad is None:  # another process may have used it, and each must make the same calls
+                    weight.grad = torch.zeros_like(weight)
+                torch.distributed.all_reduce(weight.grad)
 
 
 class _Bookkeeping(TrainerCallback):
-    def __init__(self, loss: StockLoss, advance: Callable[[int], None]) -> None:
-        self.loss, self.advance = loss, advance
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.loss.weights.round_again()  # a checkpoint may have been loaded
+    def __init__(self, advance: Callable[[int], None]) -> None:
+        self.advance = advance
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.device.type != "cpu":  # `OnePassAdamW` has done it
-            self.loss.weights.round_again()
         self.advance(1)
-        control.should_save &= state.global_step < state.max_steps
+        if state.global_step == state.max_steps:  # the caller saves the finished model
+            control.should_save = False
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Mark the checkpoint as whole, and only then delete the others."""
@@ -189,9 +201,14 @@ class _Bookkeeping(TrainerCallback):
         if state.is_world_process_zero:
             newest = Path(args.output_dir) / f"checkpoint-{state.global_step}"
             (newest / _WHOLE).touch()
-            for older in set(newest.parent.glob("checkpoint-*")) - {newest}:
-                (older / _WHOLE).unlink(missing_ok=True)
-                shutil.rmtree(older)
+            _delete_checkpoints(newest.parent, keep=newest)
+
+
+def _delete_checkpoints(scratch: Path, keep: Path | None = None) -> None:
+    for folder in scratch.glob("checkpoint-*"):
+        if folder != keep:
+            (folder / _WHOLE).unlink(missing_ok=True)
+            shutil.rmtree(folder)
 
 
 def _last_checkpoint(scratch: Path) -> Path | None:
