@@ -13,8 +13,8 @@ from mechmask.training.recipe import NEED_NO_TERMS, Condition, Recipe
 class Config(WithModel):
     """Show what is protected, what is trained, and what may have been missed. Only the tokenizer is loaded."""
 
-    data: Positional[str]
-    """A file, a folder or a Hub data set."""
+    data: Positional[list[str]]
+    """Files, folders or Hub data sets."""
     condition: Condition = "masked"
     """Show the text that a model reads in this condition. masked shows your own; sealed is what train does."""
     json: bool = False

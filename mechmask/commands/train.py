@@ -14,8 +14,8 @@ from mechmask.training.recipe import NEED_NO_TERMS, Condition, Recipe
 class Config(WithModel):
     """Fine-tune without learning the protected text, and write an ordinary Hugging Face checkpoint."""
 
-    data: Positional[str]
-    """A file, a folder or a Hub data set."""
+    data: Positional[list[str]]
+    """Files, folders or Hub data sets."""
     out: Path
     """The checkpoint's folder. A stopped run resumes in it."""
     condition: Condition = "sealed"
@@ -33,7 +33,8 @@ def main(config: Config) -> None:
     if protects:
         console.print(corpus.describe())
     else:
-        console.print(f"{len(corpus.examples):,} records. The condition {config.condition} protects no term.")
+        opening = f"{len(corpus.examples):,} records. The condition {config.condition} protects no term."
+        console.print("\n".join([opening, *corpus.notes]))
     check_training(checkpoint, corpus.examples, [config.condition], config.recipe)
     fine_tune(checkpoint, corpus.examples, config.out, condition=config.condition, recipe=config.recipe)
     console.print(f"The {config.condition} checkpoint is in {config.out}")

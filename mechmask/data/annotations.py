@@ -3,24 +3,64 @@
 from collections.abc import Iterator
 from typing import Any
 
+import regex
+
 from mechmask.data.kinds import kind_of_label
-from mechmask.data.records import Record
+from mechmask.data.record import Record
 from mechmask.data.spans import Occurrence, Span
 from mechmask.data.terms import cuts_word, fold
 from mechmask.errors import require
 
+_PLACE_IN_SPAN = regex.compile(r"^[BIELSU]-")
+
 
 def given_spans(record: Record, column: str) -> Iterator[Occurrence]:
-    place, text = record.row.place, record.text
+    """As Presidio, doccano, Label Studio and transformers' pipeline write them, or as a tag for each of `tokens`."""
+    place, text, given = record.row.place, record.text, record.row.items(column)
+    if record.row.get("tokens") and all(type(tag) in (str, int) for tag in given):
+        yield from _tagged(record, given)
+        return
     require(text in record.row.cells.values(), f"{place}: character spans need the text in one column, unchanged")
-    for span in record.row.items(column):
+    for fields in _flattened(given, place):
+        start, end = (_first(fields, edge, f"{edge}_position", f"{edge}_offset") for edge in ("start", "end"))
+        require(type(start) is int and type(end) is int, f"{place}: a span needs whole numbers as its start and end")
+        labels = _first(fields, "entity_type", "label", "labels", "entity_group", "entity", "type") or "span"
+        for first, last in _meant(text, start, end, _first(fields, "entity_value", "value", "text"), place):
+            for label in map(_type_of, labels if isinstance(labels, list) else [labels]):
+                yield Occurrence(first, last, text[first:last], label, kind_of_label(label))
+
+
+def _flattened(spans: list[Any], place: str) -> Iterator[dict[str, Any]]:
+    for span in spans:
         fields = dict(zip(("start", "end", "label"), span, strict=False)) if isinstance(span, list) else span
         require(isinstance(fields, dict), f"{place}: a span must be [start, end], or an object with those fields")
-        start, end = (_first(fields, edge, f"{edge}_position") for edge in ("start", "end"))
-        require(type(start) is int and type(end) is int, f"{place}: a span needs whole numbers as its start and end")
-        label = str(_first(fields, "entity_type", "label", "type") or "span")
-        for first, last in _meant(text, start, end, _first(fields, "entity_value", "value", "text"), place):
-            yield Occurrence(first, last, text[first:last], label, kind_of_label(label))
+        if isinstance(fields.get("result"), list):  # Label Studio's annotation, which may also hold choices
+            values = (result.get("value") for result in fields["result"] if isinstance(result, dict))
+            yield from (value for value in values if isinstance(value, dict) and "start" in value)
+        else:
+            yield fields
+
+
+def _tagged(record: Record, tags: list[str | int]) -> list[Occurrence]:
+    place, text, tokens = record.row.place, record.text, list(map(str, record.row.items("tokens")))
+    require(len(tags) == len(tokens), f"{place}: there are {len(tokens)} tokens but {len(tags)} tags")
+    found: list[Occurrence] = []
+    end = 0
+    for token, tag in zip(tokens, map(str, tags), strict=True):
+        previous_end, start = end, text.find(token, end)
+        require(start >= 0, f"{place}: its tokens are not those of its text")
+        end = start + len(token)
+        if tag in ("O", "0", "") or not token.strip():
+            continue
+        label = _type_of(tag)
+        if found and (found[-1].end, found[-1].source) == (previous_end, label) and tag[:2] not in ("B-", "S-", "U-"):
+            start = found.pop().start
+        found.append(Occurrence(start, end, text[start:end], label, kind_of_label(label)))
+    return found
+
+
+def _type_of(label: Any) -> str:
+    return _PLACE_IN_SPAN.sub("", str(label))
 
 
 def _first(fields: dict[str, Any], *names: str) -> Any:

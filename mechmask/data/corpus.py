@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from mechmask.data import spans
@@ -11,13 +10,15 @@ from mechmask.data.encoding import Example, encode_all
 from mechmask.data.near_misses import NearMiss, describe_near_misses, find_near_misses
 from mechmask.data.options import Protection, Reading
 from mechmask.data.protection import find_occurrences
-from mechmask.data.records import Record, read_records
+from mechmask.data.record import Record
+from mechmask.data.records import Source, read_records
 from mechmask.data.spans import Occurrence, Span, occurrences_within, overlapping, spans_of
 from mechmask.data.terms import Terms, fold
 from mechmask.errors import require
 
 MOST_CHARACTERS = 100_000_000
 """Every token is held in memory, with its offsets."""
+_MOST_NAMED = 30  # columns, in one line
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Corpus:
     """How often each term, pattern, detector or type of span was found."""
     forms: Sequence[str] = ()
     """Those of `matches` that are patterns or detectors, and no terms."""
+    notes: Sequence[str] = ()
+    """What of the rows is left out, and what is written otherwise than the chat template would."""
 
     def __repr__(self) -> str:
         return f"Corpus({self.counts})"
@@ -79,7 +82,7 @@ class Corpus:
             lines.append(describe_near_misses(self.near_misses))
         if advise_preview and len(lines) > 1:
             lines.append("mechmask preview lists them.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
     def require_protected(self) -> None:
         tried = f" (tried: {len(self.matches):,}; mechmask preview lists them)" if self.matches else ""
@@ -88,7 +91,7 @@ class Corpus:
 
 
 def read_corpus(
-    source: str | Path,
+    source: Source,
     tokenizer: Any,
     protection: Protection | None = None,
     reading: Reading | None = None,
@@ -104,7 +107,7 @@ def read_corpus(
     return protect_records(records, tokenizer, protection, reading.encoding, must_match)
 
 
-def read_held_out(source: str | None, tokenizer: Any, protection: Protection, reading: Reading) -> list[Example]:
+def read_held_out(source: Source | None, tokenizer: Any, protection: Protection, reading: Reading) -> list[Example]:
     """Records that are not trained on, and so need not hold any protected text."""
     return read_corpus(source, tokenizer, protection, reading, must_match=False).examples if source else []
 
@@ -135,15 +138,23 @@ def protect_records(
         replace(example, occurrences=occurrences, prompt_spans=prompt_spans)
         for example, (_, occurrences, prompt_spans) in zip(encoded, pieces, strict=True)
     ]
-    corpus = Corpus(examples, matches, [*protection.pattern, *protection.detect])
+    corpus = Corpus(examples, matches, [*protection.pattern, *protection.detect], _notes(records))
     if must_match:
         corpus.require_protected()
     return corpus
 
 
+def _notes(records: Sequence[Record]) -> list[str]:
+    left_out = sorted({name for record in records for name in record.row.unused})
+    adapted = dict.fromkeys(note for record in records for note in record.notes)
+    notes = [f"Where the chat template has no place for a part, {'; '.join(adapted)}."] if adapted else []
+    more = f", and {len(left_out) - _MOST_NAMED:,} more" if len(left_out) > _MOST_NAMED else ""
+    return [*notes, f"Left out of the text: {', '.join(left_out[:_MOST_NAMED])}{more}."] if left_out else notes
+
+
 def _pieces(record: Record, occurrences: list[Occurrence]) -> Iterator[tuple[str, list[Occurrence], list[Span]]]:
     if not record.by_line:
-        yield record.text, occurrences, record.prompt_spans
+        yield record.text, occurrences, list(record.prompt_spans)
         return
     lines = record.lines
     by_line: list[list[Occurrence]] = [[] for _ in lines]

@@ -15,9 +15,11 @@ from mechmask.data.names import name_parts
 from mechmask.data.spans import replace
 from mechmask.data.terms import fold
 
+SHORTEST_BESIDE_HIDDEN = 3
+"""Letters in a near spelling that stands beside protected text, as "Eve" for "Eva" before a protected surname."""
 SHORTEST_CAPITALISED = 4
-"""Letters in a near spelling. With fewer, "And" would be one of "Ann", unless it stands beside protected text."""
-SHORTEST_LOWER_CASE = 6
+"""Elsewhere, if it is capitalised and has the term's initial. With fewer, "And" would be one of "Ann"."""
+SHORTEST_OTHERWISE = 6
 """With fewer, "part" would be one of "Hart"."""
 LONGEST_WORD = 40
 """Longer runs of letters are no words, and their variants would cost the square of their length."""
@@ -67,13 +69,23 @@ def find_near_misses(examples: Sequence[Example], other_terms: Iterable[str] = (
             piece, term = known[bare]
             misses.append(NearMiss(text, term, "part" if fold(piece) == fold(text) else "near spelling", times))
             continue
-        shortest = SHORTEST_LOWER_CASE if text.islower() else 0 if text in beside_hidden else SHORTEST_CAPITALISED
-        for other in (other for variant in _less_one_letter(bare) for other in by_variant.get(variant, ())):
-            if max(len(bare), len(other)) >= shortest and min(len(bare), len(other)) > 2:  # noqa: SIM102
-                if OSA.distance(bare, other) == 1:
-                    misses.append(NearMiss(text, known[other][1], "near spelling", times))
-                    break
+        is_ordinary_word = not text.islower() and text.lower() in open_pieces
+        if text in beside_hidden or not is_ordinary_word:
+            others = (other for variant in _less_one_letter(bare) for other in by_variant.get(variant, ()))
+            if other := next((other for other in others if _is_slip(text, other, text in beside_hidden)), None):
+                misses.append(NearMiss(text, known[other][1], "near spelling", times))
     return misses
+
+
+def _is_slip(text: str, other: str, is_beside_hidden: bool) -> bool:
+    """One letter is added, dropped, changed, or swapped with the next."""
+    bare = _bare(text)
+    if min(len(bare), len(other)) < SHORTEST_BESIDE_HIDDEN or OSA.distance(bare, other) != 1:
+        return False
+    if is_beside_hidden and not text.islower():
+        return True
+    is_like_name = bare[0] == other[0] and not text.islower()
+    return max(len(bare), len(other)) >= (SHORTEST_CAPITALISED if is_like_name else SHORTEST_OTHERWISE)
 
 
 def describe_near_misses(misses: Sequence[NearMiss]) -> str:

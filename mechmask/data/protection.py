@@ -11,8 +11,8 @@ from mechmask.data.kinds import Kind, kind_of_label
 from mechmask.data.names import name_parts, without_titles
 from mechmask.data.options import Protection
 from mechmask.data.patterns import Pattern
-from mechmask.data.records import Record
-from mechmask.data.spans import Occurrence, Span, overlapping, spans_of
+from mechmask.data.record import Record
+from mechmask.data.spans import Occurrence, Span, complement, overlapping, spans_of
 from mechmask.data.tables import column_key
 from mechmask.data.term_lists import pieces_of, read_terms, terms_in_cell
 from mechmask.data.terms import Terms, fold
@@ -130,8 +130,9 @@ def _search(
     for finder in finders:
         for start, end in [(0, len(record.text)), *fields]:
             found.update((occurrence.shifted(start), None) for occurrence in finder(record.text[start:end]))
-    if not record.is_chat:
+    if not record.markup:
         return list(found)
+    fields = complement(record.markup, len(record.text))
     kept: dict[Occurrence, None] = {}
     for occurrence in found:
         touched = [fields[index] for index in overlapping(fields, occurrence[:2])]
@@ -142,13 +143,18 @@ def _search(
     return list(kept)
 
 
+def _read_apart(record: Record) -> Sequence[Span]:
+    """A classifier is shown no markup, and no two fields run together."""
+    return complement(record.markup, len(record.text)) if record.markup or not record.fields else record.fields
+
+
 def _labelled(records: Sequence[Record], protection: Protection) -> list[list[Occurrence]]:
     """The spans that come with a type, from columns and from models, of the types that are wanted."""
     found = [[span for name in protection.spans_column for span in given_spans(record, name)] for record in records]
     for model in protection.ner:
         from mechmask.data.entities import find_entities  # it imports torch
 
-        fields = [record.fields or [(0, len(record.text))] for record in records]
+        fields = [_read_apart(record) for record in records]
         read = [
             [(start, reading) for start, end in spans for reading in readings(record.text[start:end])]
             for record, spans in zip(records, fields, strict=True)

@@ -6,7 +6,7 @@ import io
 import json
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from mechmask.data.sources import MOST_BYTES, TABLE_SUFFIXES, files_of, is_local
 from mechmask.errors import InputError, first_line, require
 
 _SEPARATORS = ",;\t|"
+_SHAPES_LISTED = 8  # more would not fit a line
 _ROWS_ABOVE_HEADER = 20  # room for a title, a date and some notes
 
 Shapes = Sequence[Sequence[str]]
@@ -28,8 +29,18 @@ class Row:
     place: str
     """The file and row, for messages."""
     cells: dict[str, Any]
+    used: set[str] = field(default_factory=set)
+    """The columns that have been asked for, so that the others can be named as left out."""
+    left_out: set[str] = field(default_factory=set)
+    """What else of the row a reader had no use for."""
+
+    @property
+    def unused(self) -> set[str]:
+        filled = {name for name, value in self.cells.items() if name and value not in (None, "", [], {})}
+        return {f"column {name}" for name in filled - self.used} | self.left_out
 
     def get(self, column: str) -> Any:
+        self.used.add(column_key(column))
         return self.cells.get(column_key(column))
 
     def value(self, column: str) -> Any:
@@ -112,8 +123,10 @@ def _table(source: str | Path, found: Iterable[tuple[str, Any]], shapes: Shapes)
     rows = []
     for place, cells in found:
         require(isinstance(cells, dict), f"{place}: expected an object with named fields, not {type(cells).__name__}")
+        if isinstance(cells.get("data"), dict):  # Label Studio keeps a task's own fields there
+            cells = {name: value for name, value in cells.items() if name != "data"} | cells["data"]
         if any(value is not None and value != "" for value in cells.values()):
-            rows.append(Row(place, {column_key(name): value for name, value in cells.items()}))
+            rows.append(Row(place, {column_key(str(name)): value for name, value in cells.items()}))
     require(rows, f"{source} has no rows")
     columns = list(dict.fromkeys(name for row in rows for name in row.cells))
     shape = _shape_of(columns, shapes)
@@ -138,7 +151,12 @@ def _shape_of(columns: Sequence[str], shapes: Shapes) -> Sequence[str] | None:
 
 
 def _wanted(shapes: Shapes) -> str:
-    return "a column is missing: it needs " + ", or ".join(" and ".join(map(repr, shape)) for shape in shapes)
+    listed = [" and ".join(map(repr, shape)) for shape in shapes[:_SHAPES_LISTED]]
+    return (
+        "a column is missing: it needs "
+        + ", or ".join(listed)
+        + (", or another usual shape" if len(shapes) > len(listed) else "")
+    )
 
 
 def _numbered(source: str | Path, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:

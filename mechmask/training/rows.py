@@ -80,9 +80,7 @@ def _labelled(record: Rewritten, eos: int | None, condition: Condition, max_leng
     example = record.example
     ending = [] if eos is None or eos in example.ids[-2:] else [eos]
     ids = np.array(example.ids + ending, dtype=int)
-    in_prompt, protected = np.zeros((2, len(ids)), dtype=bool)
-    for span in example.prompt_spans:
-        in_prompt[example.positions_of(span)] = True
+    in_prompt, protected = _in_prompt(example, len(ids)), np.zeros(len(ids), dtype=bool)
     if condition in ("plain", "masked", "goldfish"):
         protected[: len(example)] = example.protected
     no_loss = in_prompt.copy()
@@ -102,6 +100,18 @@ def _labelled(record: Rewritten, eos: int | None, condition: Condition, max_leng
             labels = np.where(no_loss[window] | unseen, IGNORE, ids[window])
             rows[start] = Row(input_ids=ids[window].tolist(), labels=labels.tolist())
     return Labelled(example, rows, len(starts) - len(rows))
+
+
+def _in_prompt(example: Example, length: int) -> Bool[np.ndarray, "position"]:
+    """A token that holds any of an answer is the answer's, as " Yes" is after "A: ". An EOS after a prompt is not."""
+    inside = np.zeros(length, dtype=bool)
+    for start, end in example.prompt_spans:
+        for position in example.positions_of((start - 1, end + 1)):
+            first, last = example.offsets[position]
+            inside[position] |= start <= first < end and last <= end
+        if end == len(example.text):
+            inside[len(example) :] = True
+    return inside
 
 
 def _copied_from(record: Rewritten, length: int) -> Int[np.ndarray, "position"]:
