@@ -26,7 +26,8 @@ _ESCAPE = regex.compile(
     rf"|(?P<bytes>{_bytes_of_one_character('%')}|{_bytes_of_one_character(chr(92) * 2 + 'x')})"
     rf"|(?P<quoted_printable>{_bytes_of_one_character('=')}|=\r?\n)"
     r"|(?P<html>&(?:#\d{1,7}|#[xX]\p{AHex}{1,6}|[A-Za-z][A-Za-z0-9]{1,30});)"
-    r"|(?P<last_character>\\[\p{P}\p{S} ]|''|\"\"))"  # as in Markdown, a shell, SQL and CSV
+    r"|(?P<last_character>\\[\p{P}\p{S} ]"  # as in Markdown and a shell
+    r"""|(?<=\w)(?:''|"")(?=[\w ])|(?<= )""(?=\w)))"""  # as in SQL and CSV
 )
 
 

@@ -30,7 +30,7 @@ class Located:
     text: str
     pieces: list[tuple[Span, Piece]]
     """In reading order, each where it first stands. A template may repeat a tool's name in its result's header."""
-    repeats: list[Span]
+    repeats: list[tuple[Span, Piece]]
     missing: list[Piece]
 
 
@@ -56,7 +56,9 @@ def marked(chat: Chat) -> tuple[Chat, list[Piece]]:
         return holder | {"function": function | {key: wrap(function[key], piece) for key in keys if key in function}}
 
     def wrap_message(turn: int, message: Message) -> Message:
-        wrapped = {key: wrap(message[key], Piece(turn, key)) for key in ("reasoning", "content") if key in message}
+        wrapped: Message = {
+            key: wrap(message[key], Piece(turn, key)) for key in ("reasoning", "content") if key in message
+        }
         if calls := message.get("tool_calls"):
             wrapped["tool_calls"] = [wrap_function(c, ("name", "arguments"), Piece(turn, "tool call")) for c in calls]
         return message | wrapped
@@ -67,7 +69,7 @@ def marked(chat: Chat) -> tuple[Chat, list[Piece]]:
 
 def locate(rendered: str, pieces: list[Piece]) -> Located:
     """Take the marks out of what a template made of a marked chat."""
-    removed, opened, first, repeats = 0, dict[int, int](), dict[int, Span](), list[Span]()
+    removed, opened, first, repeats = 0, dict[int, int](), dict[int, Span](), []
     for mark in _MARK.finditer(rendered):
         position = mark.start() - removed
         removed += len(mark.group())
@@ -76,6 +78,6 @@ def locate(rendered: str, pieces: list[Piece]) -> Located:
         elif mark[2] == "z" and (number := int(mark[1])) in opened and number < len(pieces):
             span = (opened.pop(number), position)
             if first.setdefault(number, span) != span:
-                repeats.append(span)
+                repeats.append((span, pieces[number]))
     missing = [piece for number, piece in enumerate(pieces) if number not in first]
     return Located(_MARK.sub("", rendered), [(span, pieces[n]) for n, span in first.items()], repeats, missing)

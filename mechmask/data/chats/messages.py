@@ -31,7 +31,9 @@ class Chat:
 
 
 def holds_messages(value: Any) -> bool:
-    return isinstance(value, list | dict) or (isinstance(value, str) and bool(_WRITTEN_MESSAGES.match(value)))
+    if isinstance(value, dict):
+        return "role" in value or "from" in value
+    return isinstance(value, list) or (isinstance(value, str) and bool(_WRITTEN_MESSAGES.match(value)))
 
 
 def read_chat(row: Row, columns: tuple[str, ...]) -> Chat:

@@ -6,10 +6,11 @@ from typing import Any
 import regex
 
 from mechmask.data.chats.answers import Answers
+from mechmask.data.chats.marks import Piece
 from mechmask.data.chats.messages import Chat, read_chat
 from mechmask.data.chats.template import ChatTemplate
 from mechmask.data.record import Record
-from mechmask.data.spans import Span, complement, merge, overlapping
+from mechmask.data.spans import Span, complement, merge
 from mechmask.data.tables import Row
 
 _SPECIAL_TOKEN = regex.compile(r"<[|｜][^<>\s]{1,40}>")
@@ -25,7 +26,7 @@ class ChatRecords:
         located, adaptations = self._template.render(chat, row.place)
         untrained = {turn for turn, message in enumerate(chat.messages) if message.get("weight") == 0}
         text, no_loss = located.text, list[Span]()
-        fields = sorted([*(span for span, _ in located.pieces), *located.repeats])
+        fields = sorted([*located.pieces, *located.repeats])
         if self._mask_prompt:
             answers = self._answers.spans(chat, located, adaptations, row.place)
             trained = sorted(span for turn, span in answers.items() if turn >= chat.history and turn not in untrained)
@@ -37,12 +38,12 @@ class ChatRecords:
             words = [span for span, piece in located.pieces if piece.turn in untrained]
             no_loss = merge([*words, *(span for turn, span in answers.items() if turn in untrained)])
         notes = [adaptation.note for adaptation in adaptations if adaptation.note]
-        return Record(text, row, fields, no_loss, _markup(chat, text, fields), notes=notes)
+        return Record(text, row, [span for span, _ in fields], no_loss, _markup(chat, text, fields), notes=notes)
 
 
 def _with_stops(
-    text: str, fields: list[Span], answers: list[Span], stops: Sequence[str]
-) -> tuple[str, list[Span], list[Span]]:
+    text: str, fields: list[tuple[Span, Piece]], answers: list[Span], stops: Sequence[str]
+) -> tuple[str, list[tuple[Span, Piece]], list[Span]]:
     """Take in the token after each answer if it stops generation, and else put an EOS there."""
     stopped, added = [], 0
     for start, end in ((start + added, end + added) for start, end in answers):
@@ -50,15 +51,23 @@ def _with_stops(
         if stops and not stop and end < len(text):  # the last answer is followed by the record's own EOS
             stop = stops[0]
             text = text[:end] + stop + text[end:]
-            fields = [(a + len(stop), b + len(stop)) if a >= end else (a, b) for a, b in fields]
+            fields = [((a + len(stop), b + len(stop)) if a >= end else (a, b), piece) for (a, b), piece in fields]
             added += len(stop)
         stopped.append((start, end + len(stop)))
     return text, fields, stopped
 
 
-def _markup(chat: Chat, text: str, fields: list[Span]) -> list[Span]:
-    """What is surely the template's. With tools, keys and numbers of the row's stand between the fields too."""
-    uses_tools = chat.tools or any("tool_calls" in message or message["role"] == "tool" for message in chat.messages)
-    if fields and not uses_tools:
-        return [span for span in complement(fields, len(text)) if not text[slice(*span)].isspace()]
-    return [token.span() for token in _SPECIAL_TOKEN.finditer(text) if not overlapping(fields, token.span())]
+def _markup(chat: Chat, text: str, fields: list[tuple[Span, Piece]]) -> list[Span]:
+    """What is surely the template's. Beside a tool or a call, the row's keys and numbers stand between the fields."""
+
+    def is_tools(piece: Piece) -> bool:
+        return piece.what in ("tools", "tool call") or bool({"name", "tool_call_id"} & set(chat.messages[piece.turn]))
+
+    beside_tools = {edge for span, piece in fields if is_tools(piece) for edge in span}
+    markup = []
+    for start, end in complement([span for span, _ in fields], len(text)):
+        if not fields or start in beside_tools or end in beside_tools:
+            markup += [token.span() for token in _SPECIAL_TOKEN.finditer(text, start, end)]
+        elif not text[start:end].isspace():
+            markup.append((start, end))
+    return markup
