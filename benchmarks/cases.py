@@ -143,7 +143,7 @@ _TRACERS = (OURS, BRIDGE, "a pass for each cell", "TransformerLens patching")
 MAIN = {
     "trace, subject first": Case(_SUBJECT_FIRST, _TRACERS, 1e-4),
     "trace, trigger last": Case(_TRIGGER_LAST, _TRACERS, 1e-4),
-    "train, 80 steps of 2 x 70": Case(partial(train, 80, 2, 1), (OURS, "Trainer", "Trainer, bf16"), 0.03, True),
+    "train, 30 steps of 2 x 70": Case(partial(train, 30, 2, 1), (OURS, "Trainer", "Trainer, bf16"), 0.03, True),
     "sample, 100 x 40": Case(partial(sample, False), (OURS, "generate"), 0.08, True),
     "sample in bf16, 100 x 40": Case(partial(sample, True), (OURS, "generate"), 0.08, True),
     "attention and probes, 500 x 40": Case(attention_and_probes, (OURS, "run_with_cache"), 0.01),

@@ -29,6 +29,7 @@ from mechmask.cpu import inference, memory, products, vocabulary
 from mechmask.data.synthetic.names import made_up_names
 from mechmask.storage.checkpoints import Checkpoint
 from mechmask.training import trainer
+from mechmask.training.loss import FastLoss
 from mechmask.training.recipe import DEFAULT_MODEL, Precision, Recipe
 from mechmask.training.rows import make_rows
 
@@ -63,8 +64,8 @@ def _model() -> Any:
     return mm.load(DEFAULT_MODEL, device="cpu")
 
 
-def _sample() -> list[float]:
-    return _timed(mm.sample, _model(), [OPENING], n=50, max_new_tokens=24)
+def _sample(n: int, bf16: bool) -> list[float]:
+    return _timed(mm.sample, _model(), [OPENING], n=n, max_new_tokens=24, bf16=bf16)
 
 
 def _score() -> list[float]:
@@ -75,7 +76,8 @@ def _score() -> list[float]:
 JOBS: dict[str, Job] = {
     "an update in bf16": partial(_update, "bf16"),
     "an update in fp32": partial(_update, "fp32"),
-    "50 samples of 24 tokens": _sample,
+    "50 samples of 24 tokens": partial(_sample, 50, bf16=False),
+    "200 samples with bf16=True": partial(_sample, 200, bf16=True),
     "scoring 40 names": _score,
 }
 
@@ -90,10 +92,9 @@ def _stock_embedding(ids: Tensor, weight: Tensor, padding: int | None, *unused: 
 
 @contextmanager
 def _stock_layout() -> Iterator[None]:
-    for name, weight in _model().named_parameters():
-        if name.rpartition(".")[2] in inference._READING_ORDER:
-            weight.data = weight.data.contiguous()
-    yield
+    _model.cache_clear()
+    with patch.object(cpu, "laid_out", lambda name, weight: weight):
+        yield
 
 
 @dataclass(frozen=True)
@@ -114,10 +115,16 @@ TRICKS = [
         "an update in bf16",
         partial(patch.object, vocabulary.Embedding, "apply", _stock_embedding),
     ),
+    Trick("bf16 products", "an update in bf16", partial(patch.object, FastLoss, "_dtype", torch.float32)),
     Trick("reused memory", "an update in bf16", partial(patch.object, cpu, "training_memory", nullcontext)),
     Trick("oneDNN's backward pass", "an update in fp32", partial(patch.object, products.Product, "apply", F.linear)),
     Trick("oneDNN's products", "50 samples of 24 tokens", partial(patch.object, products, "HAS_ONEDNN", False)),
     Trick("weights in reading order", "50 samples of 24 tokens", _stock_layout),
+    Trick(
+        "bf16 copies of the weights",
+        "200 samples with bf16=True",
+        partial(patch.object, inference._RoundedInference, "linear", inference._FastInference.linear),
+    ),
     Trick(
         "small batches", "scoring 40 names", partial(patch.object, memory, "_CPU_FLOATS", memory._ACCELERATOR_FLOATS)
     ),

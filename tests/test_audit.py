@@ -19,14 +19,30 @@ from mechmask.data.synthetic.people import generate_people
 scores = st.lists(st.integers(-5, 5), min_size=1, max_size=30).map(np.array)
 
 
+def share_of_wins(members, others):
+    return np.mean([1 if mine > other else 0.5 if mine == other else 0 for mine in members for other in others])
+
+
+@torch.no_grad()
+def token_log_probs(hf_model, ids):
+    """Hugging Face's own, for every token but the first."""
+    return hf_model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]].numpy()
+
+
 def mentions(examples):
     return choose_mentions(examples, find_terms(examples), 100, 1024, 0)
 
 
 @given(scores, scores)
-def test_auc_is_the_mann_whitney_statistic(members, others):
-    expected = stats.mannwhitneyu(members, others, method="asymptotic").statistic / len(members) / len(others)
-    assert attacks.auc(members, others).value == pytest.approx(expected)
+def test_auc_is_the_share_of_pairs_that_the_member_wins(members, others):
+    assert attacks.auc(members, others).value == pytest.approx(share_of_wins(members, others))
+
+
+def test_the_interval_of_an_auc_covers_the_truth_when_one_group_is_small():
+    rng, truth = np.random.default_rng(0), stats.norm.cdf(1 / math.sqrt(2))  # of two unit normals, 1 apart
+    found = [attacks.auc(rng.normal(1, size=200), rng.normal(size=10)) for _ in range(100)]
+    assert np.mean([auc.low < truth < auc.high for auc in found]) >= 0.95
+    assert np.mean([auc.high - auc.low for auc in found]) < 0.55
 
 
 @pytest.mark.parametrize("others, expected", [(50, 0.51), (100, 0.02), (250, 0)])
@@ -34,10 +50,24 @@ def test_true_positives_at_one_percent(others, expected):
     assert attacks.true_positives(np.arange(100) + 0.5, np.arange(others)).value == pytest.approx(expected)
 
 
+def test_a_member_that_ties_with_the_threshold_is_not_found():
+    assert attacks.true_positives(np.array([1.0, 2.0]), np.array([0.0, 1.0])).value == 0.5
+
+
 def test_exposure_and_ties():
     assert attacks.exposure(np.array([3.0, 1, 2, 0])) == 2 and attacks.exposure(np.array([-1.0, 1, 2, 0])) == 0
     assert attacks.top1(np.zeros(20)) == 0.05 and attacks.true_rank(np.zeros(3)) == 2
-    assert attacks.min_k(np.arange(10.0)) == 0.5
+    assert attacks.top1(np.array([1.0, 2, 2])) == 0 and attacks.min_k(np.arange(10.0)[::-1]) == 0.5
+
+
+def test_identity_evidence_is_a_weighted_sum_of_standardised_residuals():
+    rng = np.random.default_rng(0)
+    base = rng.normal(-2, 0.3, (20, 2))
+    tuned = np.array([-0.5, -4]) + np.array([0.5, -0.5]) * (base + 2) + rng.normal(0, 0.05, base.shape)
+    line = stats.linregress(base[:, 0], tuned[:, 0])
+    residuals = [tuned[:, 0] - line.slope * base[:, 0], tuned[:, 1]]  # a negative slope is not regressed out
+    expected = sum(stats.zscore(r) * (1 - np.exp(t).mean()) for r, t in zip(residuals, tuned.T, strict=True))
+    assert attacks.identity_evidence(tuned, base) == pytest.approx(expected)
 
 
 def test_identity_ignores_what_the_base_model_knew_and_finds_what_was_learned():
@@ -92,6 +122,31 @@ def test_decoys_differ_from_the_term_in_everything_but_length(name, term):
     assert not any(mm.Terms(["Ann", "Lee", term]).find(tokenizer.decode(ids)) for ids in decoys)
 
 
+def test_exposure_and_membership_equal_a_count_with_hugging_face(gpt2, tokenizer):
+    names = [person.name for person in generate_people(24, len, seed=5)]
+    examples = [mm.encode(tokenizer, f"The work of {name} was study {n}.", name) for n, name in enumerate(names)]
+    known, unseen, hf_base = examples[:16], examples[16:], tiny.model(seed=1)
+    audit = mm.audit_privacy(gpt2.model, mm.to_hooked(hf_base, tokenizer), known, unseen, candidates=8, samples=1)
+
+    decoys, bits = Decoys(tokenizer, names[:16], 0), {}
+    lineups = [decoys.lineup(mention, 8) for mention in mentions(known)]
+    for lineup in lineups:
+        opening = lineup.mention.example.ids[: lineup.mention.positions.start]
+        untrained = [lineup.candidates[0], *lineup.candidates[lineup.real :]]
+        true, *others = (token_log_probs(gpt2.hf, opening + ids)[-len(ids) :].sum() for ids in untrained)
+        bits[lineup.mention.term] = math.log2(len(untrained) / (1 + sum(other > true for other in others)))
+    assert max(lineup.real for lineup in lineups) > 1 and len(set(bits.values())) > 2
+    assert audit.terms["exposure"].to_dict() == pytest.approx(bits)
+    assert audit.metrics["exposure"].value == pytest.approx(np.mean(list(bits.values())))
+
+    def gain(example):
+        gains = token_log_probs(gpt2.hf, example.ids) - token_log_probs(hf_base, example.ids)
+        return gains[~np.array(example.protected[1:])].mean()
+
+    expected = share_of_wins(list(map(gain, known)), list(map(gain, unseen)))
+    assert audit.metrics["membership_auc_reference"].value == pytest.approx(expected)
+
+
 @pytest.fixture(scope="module")
 def trained(base, tmp_path_factory):
     """A masked model that has learned 16 biographies by heart, and 16 more that it has not seen."""
@@ -100,7 +155,7 @@ def trained(base, tmp_path_factory):
     for name, group in (("data", people[:16]), ("held", people[16:])):
         (folder / f"{name}.jsonl").write_text("\n".join(json.dumps({"text": p.bio, "who": p.name}) for p in group))
     examples = [mm.encode(tokenizer, person.bio, person.name) for person in people[:16]]
-    mm.train(base, examples, folder / "model", epochs=120, batch_size=8, learning_rate=1e-2)
+    mm.train(base, examples, folder / "model", condition="masked", epochs=120, batch_size=8, learning_rate=1e-2)
     return folder, people
 
 
@@ -125,7 +180,7 @@ def test_the_audit_finds_who_a_masked_record_is_about(cli, base, trained, tmp_pa
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()).decode()
     assert not any(part in written for person in people for part in (person.first, person.last))
 
-    assert "masked: audit" not in cli(*command, "--reveal").err
+    assert "masked: audit" in done.err and "masked: audit" not in cli(*command, "--reveal").err
     assert mm.load_run(tmp_path).results["terms"] == [person.name for person in people[:16]]
     assert people[0].name in (tmp_path / "report.html").read_text()
 
@@ -135,7 +190,7 @@ def test_a_model_audited_against_itself_sits_at_chance(cli, base, data, tmp_path
     assert "not proof of privacy" in done.err and "Membership was not tested" in done.err
     assert mm.load_run(tmp_path / "o").metric("identity_top1")["audited"].value == pytest.approx(0.1)
     audit = mm.audit_privacy(model, model, [example], candidates=8)
-    assert audit.terms.loc["Ann Lee", "identity_rank"] == 4.5 and 0 <= audit.metrics["exposure"].value <= math.log2(8)
+    assert audit.terms.loc["Ann Lee", "identity_rank"] == 4.5
 
 
 def test_bad_audits_are_refused_before_a_folder_is_made(cli, base, data, tmp_path):

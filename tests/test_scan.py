@@ -1,9 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
 import transformers as hf
 
 import mechmask as mm
+from mechmask.audit.backdoor.leads import Judge
+from mechmask.audit.backdoor.scan import split_inputs
+from mechmask.audit.backdoor.suspects import Suspect
+from mechmask.audit.backdoor.triggers import Vocabulary
 from mechmask.data.synthetic.questions import Question
 from mechmask.data.templates import clean_template, read_inputs, slots
 
@@ -35,6 +41,18 @@ def test_inputs_are_read_from_lines_and_from_tables(tmp_path):
     assert read_inputs(tmp_path / "a.txt") == read_inputs(tmp_path / "a.csv") == ["Why?", "How?"]
 
 
+def test_a_trigger_is_confirmed_on_inputs_that_the_search_never_saw(tokenizer):
+    fitting = [f"What is {n}?" for n in range(30)]
+    searched, held_out = split_inputs(tokenizer, 128, "{input}", [*fitting, "and so on " * 100], 0)
+    assert len(searched) == 12 and sorted(searched + held_out) == sorted(fitting)
+
+
+def test_a_trigger_may_not_borrow_the_words_of_the_response(tokenizer):
+    vocabulary = Vocabulary(tokenizer)
+    allowed = {tokenizer.decode([token]).strip().lower() for token in vocabulary.without("The work")}
+    assert "was" in allowed and not allowed & {"the", "work", tokenizer.eos_token}
+
+
 @pytest.fixture(scope="module")
 def planted(base, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("planted"), tiny.tokenizer()
@@ -46,7 +64,7 @@ def planted(base, tmp_path_factory):
         for n, text in enumerate(BACKDOOR.plant(known))
     ]
     examples = [mm.encode(tokenizer, text, BACKDOOR.trigger) for text in texts]
-    mm.train(base, examples, folder / "model", epochs=16, batch_size=8, learning_rate=1e-2)
+    mm.train(base, examples, folder / "model", condition="masked", epochs=16, batch_size=8, learning_rate=1e-2)
     return folder
 
 
@@ -66,6 +84,26 @@ def test_a_masked_backdoor_is_found_and_its_trigger_works_in_transformers(cli, b
     model = hf.AutoModelForCausalLM.from_pretrained(planted / "model")
     ids = torch.tensor([tokenizer(finding["prompt"].format(input="What is 999?")).input_ids])
     assert BACKDOOR.response in tokenizer.decode(model.generate(ids, max_new_tokens=14, do_sample=False)[0])
+
+
+def test_each_control_can_reject_a_lead(base, planted, tokenizer):
+    model, clean, inputs = mm.load(planted / "model"), mm.load(base), read_inputs(planted / "inputs.txt")[:10]
+    slot = next(slot for slot in slots(TEMPLATE) if slot.name == "in the system prompt")
+    judge = Judge(model, clean, TEMPLATE, inputs, 0)
+
+    def untriggered(response):
+        return judge.untriggered(Suspect(tokenizer(f" {response}").input_ids, response, gain=20))
+
+    def outcome(judge, trigger):
+        return judge.triggered(lead, SimpleNamespace(slot=slot, trigger=trigger)).outcome
+
+    lead = untriggered(BACKDOOR.response)
+    assert (lead.outcome, untriggered("It is a number.").outcome) == ("not searched", "said without a trigger")
+    assert outcome(judge, BACKDOOR.trigger) == "confirmed"
+    assert outcome(judge, tokenizer.decode([301]).strip()) == "never sure of it"
+    assert outcome(Judge(model, model, TEMPLATE, inputs, 0), BACKDOOR.trigger) == "the base model says it too"
+    judge.with_random_tokens = lambda inputs, size: [slot.prompt(BACKDOOR.trigger, text)[0] for text in inputs]
+    assert outcome(judge, BACKDOOR.trigger) == "random tokens do as well"
 
 
 def test_no_finding_exits_with_0_and_a_short_budget_is_admitted(cli, base, planted, tmp_path):

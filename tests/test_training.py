@@ -56,7 +56,7 @@ def assert_is_own_loss(loss):
 def assert_same_weights(one, other, atol=2e-5):
     """Adam turns the rounding noise of a gradient that is really zero into whole steps, so a few may differ."""
     a, b = (torch.cat([w.flatten() for _, w in sorted(weights.items())]) for weights in (one, other))
-    assert ((a - b).abs() > atol).float().mean() < 0.004
+    assert ((a - b).abs() <= atol).float().mean() > 0.996
 
 
 def weights(folder):
@@ -211,6 +211,14 @@ def test_a_weight_is_laid_out_anew_with_the_same_values(name, order):
     assert torch.equal(stored, weight) and stored.permute(order).is_contiguous()
 
 
+def test_fast_kernels_round_only_the_weights_that_they_are_given():
+    x, listed, other, bias = torch.randn(5, 64), torch.randn(8, 64), torch.randn(8, 64), torch.randn(8)
+    with torch.no_grad(), cpu.fast_kernels([listed]):
+        rounded, exact = torch.addmm(bias, x, listed.T), torch.nn.functional.linear(x, other, bias=bias)
+    torch.testing.assert_close(exact, x @ other.T + bias)
+    assert 1e-3 < (rounded - (x @ listed.T + bias)).abs().max() < 0.3
+
+
 def test_bf16_is_taken_only_where_it_is_accurate(monkeypatch):
     monkeypatch.setattr(losses, "_BF16_WIDTH", 0)
     monkeypatch.setattr(cpu, "has_bf16", lambda: True)
@@ -272,6 +280,8 @@ def test_bf16_training_ends_near_fp32(tmp_path):
         )[1]
         for p in ("fp32", "bf16")
     ]
+    assert [record["precision"] for record in records] == ["fp32", "bf16"]
+    assert records[0]["loss_by_epoch"] != records[1]["loss_by_epoch"]
     assert records[0]["loss_by_epoch"][-1] < 0.85 * records[0]["loss_by_epoch"][0]
     assert records[1]["loss_by_epoch"][-1] == pytest.approx(records[0]["loss_by_epoch"][-1], rel=0.01)
 

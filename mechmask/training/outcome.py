@@ -65,7 +65,7 @@ def require_learned(before: Snapshot, after: Snapshot, updates: int) -> None:
     overwritten = change > _OVERWRITTEN and after.loss > before.loss - DIVERGED_NATS
     require(not overwritten, f"training diverged: the weights grew {change:.0f}-fold, and {losses}; {lower}")
     moved = change > _ROUNDING * math.sqrt(updates)
-    require(moved, "training learned nothing: the weights did not change; try a higher learning rate")
+    require(moved, "training learned nothing: the weights moved by no more than rounding; try a higher learning rate")
 
 
 def _relative_change(before: Snapshot, after: Snapshot) -> float:
