@@ -5,26 +5,31 @@
 
 `positions` is an int, a list of them, or an `Example`, which stands for its protected tokens. In mechmask's own
 functions it may also be `"protected"`: the protected tokens of each prompt, wherever they lie.
+
+In mechmask's functions a hook acts as it would in `run_with_hooks` on one whole text at a time, or it raises. A tensor
+with one row for each prompt follows the order in which the prompts were given, however they are batched.
 """
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mechmask.data.encoding import Example
 from mechmask.errors import InputError, require
-from mechmask.lens.forward import WINDOW, Hook
+from mechmask.lens.edits import Recorder, Shown, editing
+from mechmask.lens.places import Heads, Places, Positions, head_mask, whole_numbers
+from mechmask.lens.user_hooks import Hook, WindowAware
 
-Positions = int | Iterable[int] | Example | Literal["protected"]
-Heads = int | Iterable[int] | None
 Direction = Tensor | ArrayLike
+
+# Scores whose rows sum to 1 within this rounding are attention weights.
+_WEIGHTS_SUM_ERROR = 1e-4
 
 EMBEDDINGS = "hook_embed"
 """The token embeddings, before positions are added: [batch, position, d_model]."""
@@ -56,12 +61,11 @@ def pattern(layer: int) -> str:
 
 
 def record(name: str, store: MutableMapping[str, Tensor], reduce: Callable[[Tensor], Tensor] = torch.clone) -> Hook:
-    """Keep `reduce(activation)` in `store[name]`, without gradients. Reducing here keeps the rest out of memory."""
+    """Keep `reduce(activation)` in `store[name]`, without gradients. Reducing here keeps the rest out of memory.
 
-    def keep(activation: Tensor, hook: Any) -> None:
-        store[name] = reduce(activation.detach())
-
-    return name, keep
+    In mechmask's functions `reduce` gets one prompt at a time, and the store has a row for each, padded with NaN.
+    """
+    return name, WindowAware(Recorder(name, store, reduce), needs_whole_texts=True)
 
 
 def edit(
@@ -72,32 +76,23 @@ def edit(
     heads: Heads = None,
     rows: slice = slice(None),
 ) -> Hook:
-    """Use `change(activation)` at the chosen positions, heads and batch rows, and keep the rest.
+    """Use `change(activation)` at the chosen positions and heads of the prompts in `rows`, and keep the rest.
 
     `change` must treat each position by itself, as adding a steering vector does: mechmask may show it only
     some of them. The activation must be shaped [batch, position, ...].
     """
-    require(
-        not name.endswith(("hook_pattern", "hook_attn_scores")), f"{name} has no position axis; use block_attention"
-    )
-    places, chosen_heads = _Places(positions), _listed(heads)
-
-    def apply(activation: Tensor, hook: Any) -> Tensor:
-        chosen = places.mask(_start(), activation.shape[1], activation.device).expand(activation.shape[:2])[rows]
-        chosen = chosen.view(*chosen.shape, *[1] * (activation.ndim - 2))
-        if chosen_heads is not None:
-            require(activation.ndim == 4, f"{name} has no head axis; use hooks.head_outputs(layer)")
-            chosen = chosen & _head_mask(chosen_heads, activation.shape[2], activation.device)[:, None]
-        edited = activation.clone()
-        edited[rows] = torch.where(chosen, change(edited[rows].clone()), edited[rows])
-        return edited
-
-    return name, places.marking(apply)
+    return editing(name, lambda shown: shown.changed_by(change), Places(positions), heads, rows)
 
 
 def ablate(name: str, positions: Positions | None = None, *, heads: Heads = None, value: float | Tensor = 0.0) -> Hook:
-    """Set an activation to `value`: zero, or a mean that you computed."""
-    return edit(name, lambda _: value, positions, heads=heads)
+    """Set an activation to `value`: zero, or a mean that you computed. It broadcasts to [prompt, position, ...]."""
+    tensor, places = torch.as_tensor(value).detach(), Places(positions)
+
+    def values(shown: Shown) -> Tensor:
+        whole = shown.with_all_axes(tensor, "the value")
+        return shown.own_rows(whole, "the value") if whole.shape[1] == 1 else shown.part_of(whole, "the value")
+
+    return editing(name, values, places, heads)
 
 
 def restore(
@@ -108,16 +103,22 @@ def restore(
     heads: Heads = None,
     rows: slice = slice(None),
 ) -> Hook:
-    """Put back another run's activation. `source` is that activation, or the store or cache that holds it."""
+    """Put back another run's activation. `source` is that activation, or the store or cache that holds it.
 
-    def recorded(activation: Tensor) -> Tensor:
-        whole = source if isinstance(source, Tensor) else source[name]
-        part = whole[:, _start() : _start() + activation.shape[1]].to(activation)
-        if part.shape[1] < activation.shape[1]:  # sampling goes on past the recorded text
-            part = torch.cat([part.expand(len(activation), *part.shape[1:]), activation[:, part.shape[1] :]], dim=1)
-        return part
+    With `positions=None` the source must cover the prompt, and tokens sampled past its end are left as they are.
+    """
 
-    return edit(name, recorded, positions, heads=heads, rows=rows)
+    def recorded(shown: Shown) -> Tensor:
+        try:
+            whole = source if isinstance(source, Tensor) else source[name]
+        except KeyError as error:
+            raise InputError(f"the source holds no {name}; record it first") from error
+        expected = ["batch", "position", *shown.activation.shape[2:]]
+        fits = list(whole.shape[2:]) == expected[2:] and whole.ndim == len(expected)
+        require(fits, f"the source for {name} must have shape {expected}, not {list(whole.shape)}")
+        return shown.part_of(whole, "the source")
+
+    return editing(name, recorded, Places(positions), heads, rows, is_uniform=False)
 
 
 def add_noise(
@@ -127,30 +128,45 @@ def add_noise(
     seed: int = 0,
     name: str = EMBEDDINGS,
 ) -> Hook:
-    """Add noise at `positions`: a tensor as it is, or seeded Gaussian noise with this standard deviation."""
-    places = _Places(positions)
+    """Add noise at `positions`: a tensor as it is, or seeded Gaussian noise with this standard deviation.
 
-    def noisy(activation: Tensor) -> Tensor:
-        start, count = _start(), activation.shape[1]
-        if not isinstance(noise, Tensor):
-            generators = [torch.Generator().manual_seed(hash((seed, start + i)) % 2**32) for i in range(count)]
-            draws = torch.stack([torch.randn(activation[:, 0].shape, generator=g) for g in generators], dim=1)
-            return activation + noise * draws.to(activation)
-        if places.listed is None or noise.ndim != activation.ndim or noise.shape[1] != len(places.listed):
-            raise InputError(f"noise of shape {tuple(noise.shape)} must be [batch, one per listed position, d_model]")
-        for index, position in enumerate(places.listed):
-            if position < 0 or start <= position < start + count:
-                activation[:, position - start] += noise[:, index].to(activation)
-        return activation
+    In mechmask's functions, seeded noise depends only on the seed and the position.
+    """
+    places = Places(positions)
+    is_seeded = np.ndim(noise) == 0
+    tensor = torch.as_tensor(noise)
+    require(tensor.isfinite().all(), "the noise holds NaN or infinity")
 
-    return edit(name, noisy, places.listed or positions)
+    def seeded(shown: Shown) -> Tensor:
+        rows = 1 if shown.prompts else len(shown.activation)
+        shape, draws = (rows, *shown.activation.shape[2:]), []
+        for position in range(shown.start, shown.stop):
+            generator = torch.Generator().manual_seed(hash((seed, position)) % 2**32)
+            draws.append(torch.randn(shape, generator=generator))
+        return shown.activation + float(tensor) * torch.stack(draws, dim=1).to(shown.activation)
+
+    def given(shown: Shown) -> Tensor:
+        noisy, listed = shown.activation.clone(), places.listed or []
+        fits = listed and tensor.shape[1:] == (len(listed), *noisy.shape[2:])
+        require(fits, f"noise of shape {list(tensor.shape)} must be [batch, one per listed position, d_model]")
+        own = shown.own_rows(tensor, "the noise")
+        for index, position in enumerate(listed):
+            if position < 0 or shown.start <= position < shown.stop:
+                noisy[:, position - shown.start] += own[:, index]
+        return noisy
+
+    return editing(name, seeded if is_seeded else given, places, is_uniform=False)
 
 
 def steer(name: str, direction: Direction, positions: Positions | None = None, *, scale: float = 1.0) -> Hook:
     """Add `scale` times `direction`: one vector, or the [layer, d_model] result of `mm.direction`."""
     vector = _vector(name, direction)
     require(math.isfinite(scale), f"scale must be a finite number, not {scale}")
-    return edit(name, lambda activation: activation + scale * _fitted(vector, name, activation), positions)
+
+    def add(shown: Shown) -> Tensor:
+        return shown.activation + scale * _fitted(vector, name, shown.activation)
+
+    return editing(name, add, Places(positions))
 
 
 def remove_direction(name: str, direction: Direction, positions: Positions | None = None) -> Hook:
@@ -158,11 +174,11 @@ def remove_direction(name: str, direction: Direction, positions: Positions | Non
     vector = _vector(name, direction)
     vector = vector / vector.norm()
 
-    def project_out(activation: Tensor) -> Tensor:
-        unit = _fitted(vector, name, activation)
-        return activation - (activation @ unit)[..., None] * unit
+    def project_out(shown: Shown) -> Tensor:
+        unit = _fitted(vector, name, shown.activation)
+        return shown.activation - (shown.activation @ unit)[..., None] * unit
 
-    return edit(name, project_out, positions)
+    return editing(name, project_out, Places(positions))
 
 
 def _vector(name: str, direction: Direction) -> Float[Tensor, "width"]:
@@ -190,68 +206,17 @@ def _fitted(vector: Float[Tensor, "width"], name: str, activation: Tensor) -> Fl
 
 def block_attention(layer: int, keys: Positions = "protected", *, heads: Heads = None) -> Hook:
     """Stop other positions from attending to `keys`. Their weights still sum to 1; the keys still see each other."""
-    places, chosen_heads = _Places(keys), _listed(heads)
+    require(keys is not None, 'keys must be positions or "protected"; with None, no other position is left to block')
+    places, chosen_heads = Places(keys), None if heads is None else whole_numbers(heads, "heads")
 
     def block(scores: Float[Tensor, "batch head query key"], hook: Any) -> Float[Tensor, "batch head query key"]:
         last = scores[..., -1, :]
-        if last.min() >= 0 and (last.sum(-1) - 1).abs().max() < 1e-4:  # these are weights, and already used
+        if last.min() >= 0 and (last.sum(-1) - 1).abs().max() < _WEIGHTS_SUM_ERROR:  # weights, and already used
             raise InputError("TransformerLens cannot edit this architecture's attention; ablate hooks.head_outputs")
         is_key = places.mask(0, scores.shape[3], scores.device)
         blocked = is_key[:, None, None, :] & ~is_key[:, None, -scores.shape[2] :, None]
         if chosen_heads is not None:
-            blocked = blocked & _head_mask(chosen_heads, scores.shape[1], scores.device)[:, None, None]
+            blocked = blocked & head_mask(chosen_heads, scores.shape[1], scores.device)[:, None, None]
         return scores.masked_fill(blocked, -torch.inf)
 
-    return f"blocks.{layer}.attn.hook_attn_scores", places.marking(block)
-
-
-class _Places:
-    """Positions in the whole text, found in whatever part of it a hook is shown."""
-
-    def __init__(self, positions: Positions | None) -> None:
-        self.everywhere = positions is None
-        self.listed: list[int] | None = None
-        if isinstance(positions, str):
-            require(
-                positions == "protected", f'positions must be numbers, an example or "protected", not {positions!r}'
-            )
-        elif positions is not None:
-            self.listed = positions.protected_positions if isinstance(positions, Example) else _listed(positions)
-            require(self.listed, "the hook would act on no position: none is listed or protected")
-
-    def mask(self, start: int, count: int, device: torch.device) -> Bool[Tensor, "#batch count"]:
-        window = WINDOW.get()
-        if self.everywhere:
-            return torch.ones(1, count, dtype=torch.bool, device=device)
-        if self.listed is None:
-            if window is None:
-                raise InputError('plain run_with_hooks does not know what is "protected": pass the example instead')
-            return window.protected[:, start : start + count]
-        if window is None and not -count <= min(self.listed) <= max(self.listed) < count:
-            raise InputError(f"positions {self.listed} do not all lie in a text of {count} tokens")
-        wanted = torch.tensor([position + count * (position < 0) for position in self.listed], device=device)
-        return torch.isin(torch.arange(start, start + count, device=device), wanted)[None]
-
-    def marking(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Tell `lens.running` whether the hook works on part of a text. Counting from the end needs all of it."""
-        vars(function)["follows_window"] = min(self.listed or [0]) >= 0
-        return function
-
-
-def _start() -> int:
-    window = WINDOW.get()
-    return window.start if window else 0
-
-
-def _listed(values: Heads) -> list[int] | None:
-    if values is None:
-        return None
-    tensor = (
-        values if isinstance(values, Tensor) else torch.as_tensor([*values] if isinstance(values, Iterable) else values)
-    )
-    return (tensor.nonzero() if tensor.dtype == torch.bool else tensor).flatten().long().tolist()
-
-
-def _head_mask(heads: list[int], count: int, device: torch.device) -> Bool[Tensor, "head"]:
-    require(all(0 <= head < count for head in heads), f"heads {heads} are not all among this layer's {count}")
-    return torch.tensor([head in heads for head in range(count)], device=device)
+    return f"blocks.{layer}.attn.hook_attn_scores", WindowAware(block, places.counts_from_the_end)

@@ -66,3 +66,33 @@ def trace(hf, example, target, noise=None, swap=None, site="residual", window=1)
 def log_probs(hf, ids):
     """[position, vocabulary]"""
     return hf(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
+@torch.no_grad()
+def patched_log_probs(hf, ids, donor, donor_ids, target, site="residual", pairs=None):
+    """The target's log-probability in the donor, in `hf`, and in `hf` by [layer, position, head] that is patched.
+
+    `pairs` maps a position of the donor's prompt to its place in `ids`. Others are NaN.
+    """
+
+    def score(model, prompt):
+        scores = log_probs(model, prompt + target).double()
+        return sum(scores[len(prompt) - 1 + i, token] for i, token in enumerate(target)).item()
+
+    saved, heads = {}, hf.config.num_attention_heads if site == "head" else 1
+    with ExitStack() as stack:
+        for n, block in enumerate(blocks(donor)):
+            stack.enter_context(watch(block, site, lambda x, n=n: saved.update({n: x.clone()})))
+        in_donor = score(donor, donor_ids)
+    patched = np.full((len(saved), len(donor_ids), heads), np.nan)
+    for layer, position, head in np.ndindex(patched.shape):
+        place = position if pairs is None else pairs.get(position)
+        if place is not None:
+            value = saved[layer][:, position].chunk(heads, -1)[head]
+
+            def put(x, place=place, head=head, value=value):
+                x[:, place].chunk(heads, -1)[head].copy_(value)
+
+            with watch(blocks(hf)[layer], site, put):
+                patched[layer, position, head] = score(hf, ids)
+    return in_donor, score(hf, ids), patched if site == "head" else patched[..., 0]

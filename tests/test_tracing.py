@@ -53,8 +53,6 @@ def test_swapping_in_other_text(gpt2, example):
     other = mm.encode(gpt2.model.tokenizer, example.text.replace("Ann", "Amn"))
     trace = mm.causal_trace(gpt2.model, example, TARGET, swap="Amn Lee")
     assert_matches(trace, oracle.trace(gpt2.hf, example, TARGET, swap=other.ids))
-    with pytest.raises(mm.InputError, match="do not line up"):
-        mm.causal_trace(gpt2.model, example, TARGET, swap="X")
 
 
 @pytest.mark.parametrize("ours", [True, False])

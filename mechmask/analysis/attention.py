@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import torch
+from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from mechmask.data.encoding import Example, as_examples
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, running
 from mechmask.lens.forward import Batch
+from mechmask.lens.window import Prompts
 from mechmask.stats import mean_interval
 
 
@@ -36,17 +38,19 @@ def attention_to_protected(
     Queries before the first protected token cannot see it, so they are left out; `count_earlier` counts them
     as zeros. Examples with no query to count are left out too, and the result's `n` says how many remain.
     """
-    usable = [e for e in as_examples(model.tokenizer, examples) if _has_query(e, count_earlier)]
+    texts = as_examples(model.tokenizer, examples)
+    prompts = Prompts([example if _has_query(example, count_earlier) else None for example in texts])
+    usable = [index for index, _ in prompts]
     require(usable, "no example has an unprotected token after a protected one, so there is no attention to measure")
-    shares = torch.empty(len(usable), model.cfg.n_layers, model.cfg.n_heads)
-    with running(model, hooks) as runner:
-        for batch in runner.batches(usable, "Attention"):
+    shares = torch.empty(len(texts), model.cfg.n_layers, model.cfg.n_heads)
+    with running(model, hooks, prompts) as runner:
+        for batch in runner.batches(texts, "Attention"):
             store: dict[str, Tensor] = {}
             reduce = _Share(batch, count_earlier)
             recorders = [hk.record(hk.pattern(layer), store, reduce) for layer in range(model.cfg.n_layers)]
             runner.observe(batch.tokens, batch.protected, recorders)
             shares[batch.indices] = torch.stack(list(store.values()), dim=1).float().cpu()
-    mean, low, high = (array.clip(0, 1) for array in mean_interval(shares.numpy()))
+    mean, low, high = (array.clip(0, 1) for array in mean_interval(shares[usable].numpy()))
     dims = ("layer", "head")
     coords = {"layer": range(model.cfg.n_layers), "head": range(model.cfg.n_heads)}
     variables = {"attention": (dims, mean), "low": (dims, low), "high": (dims, high)}
@@ -67,17 +71,21 @@ def attention_patterns(model: Model, example: Example | str, *, hooks: Iterable[
 
 
 def _has_query(example: Example, count_earlier: bool) -> bool:
-    return any(example.protected) and not all(
-        example.protected[0 if count_earlier else example.protected.index(True) :]
-    )
+    if not any(example.protected):
+        return False
+    first_query = 0 if count_earlier else example.protected.index(True)
+    return not all(example.protected[first_query:])
 
 
 class _Share:
     """Reduces a batch's attention pattern, inside the hook."""
 
     def __init__(self, batch: Batch, count_earlier: bool) -> None:
-        queries = batch.real & ~batch.protected & ((batch.protected.cumsum(1) > 0) | count_earlier)
-        self.weights = (queries / queries.sum(1, keepdim=True))[:, :, None] * batch.protected[:, None, :]
+        queries = batch.real & ~batch.protected
+        if not count_earlier:
+            queries &= batch.protected.cumsum(1) > 0
+        query_weights = queries / queries.sum(1, keepdim=True)
+        self.weights = einsum(query_weights, batch.protected.float(), "batch query, batch key -> batch query key")
 
     def __call__(self, pattern: Float[Tensor, "batch head query key"]) -> Float[Tensor, "batch head"]:
-        return torch.einsum("bhqk,bqk->bh", pattern.float(), self.weights)
+        return einsum(pattern.float(), self.weights, "batch head query key, batch query key -> batch head")

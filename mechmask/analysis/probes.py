@@ -13,12 +13,18 @@ from mechmask.analysis.result import Result
 from mechmask.data.encoding import Example, as_examples
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, running
+from mechmask.lens.window import Prompts
 from mechmask.stats import wilson
 
 Where = Literal["auto", "protected", "last"] | Sequence[int]
 Features = Float[Tensor, "layer example d_model"]
 
-LEARNING_RATE, EPOCHS, BATCH_SIZE = 1e-3, 20, 32
+# Adam's usual rate, as in the probes of Kosireddy and Lucas.
+LEARNING_RATE = 1e-3
+# The paper's number of passes over the examples.
+EPOCHS = 20
+# Small enough that a few hundred examples still give a few hundred updates.
+BATCH_SIZE = 32
 
 
 class Probes(Result):
@@ -90,7 +96,7 @@ def _positions(examples: Sequence[Example], at: Where) -> list[int]:
 
 def _features(model: Model, examples: Sequence[Example], positions: list[int], hooks: Iterable[Hook]) -> Features:
     features = torch.empty(model.cfg.n_layers, len(examples), model.cfg.d_model)
-    with running(model, hooks) as runner:
+    with running(model, hooks, Prompts(examples)) as runner:
         if runner.shortcuts:  # later tokens cannot change the state that is read
             examples = [example.cut(0, position + 1) for example, position in zip(examples, positions, strict=True)]
         for batch in runner.batches(examples, "Probing"):

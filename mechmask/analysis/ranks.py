@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -54,8 +55,10 @@ def logit_lens(model: Model, example: Example, *, hooks: Iterable[Hook] = ()) ->
     positions, layers, store = example.protected_positions, range(model.cfg.n_layers), dict[str, Tensor]()
     with running(model, hooks) as runner:
         batch = runner.pad([example])
-        runner.observe(batch.tokens, batch.protected, [hk.record(hk.residual(layer), store) for layer in layers])
-        scores = _scores(runner, model.ln_final(torch.cat(list(store.values()))), example, positions)
+        recorders = [hk.record(hk.residual(layer), store) for layer in layers]
+        # Each layer's stream leaves the last block as a row of its own, so hooks on the final norm act on all.
+        as_rows = (hk.residual(layers[-1]), lambda activation, hook: torch.cat(list(store.values())))
+        scores = _scores(runner, runner.run(batch.tokens, batch.protected, [*recorders, as_rows]), example, positions)
     dims = ("layer", "position")
     variables = {"rank": (dims, scores["rank"]), "probability": (dims, np.exp(scores["log_prob"]))}
     return Ranks.of(model, variables, {"layer": layers, **token_coords(model, example, positions)})
@@ -88,12 +91,14 @@ def _scores(
     """Arrays by [layer, position], and for the top tokens by [layer, position, choice]."""
     tokens = torch.tensor([example.ids[position] for position in positions], device=runner.device).repeat(len(final))
     parts = []
-    for rows, logits in runner.logits(final[:, [position - 1 for position in positions]].flatten(0, 1)):
+    predicting = final[:, [position - 1 for position in positions]]
+    for rows, logits in runner.logits(rearrange(predicting, "layer position d_model -> (layer position) d_model")):
         log_probs = logits.log_softmax(-1)
         own = log_probs.gather(1, tokens[rows, None])
         parts.append((own[:, 0], (log_probs > own).sum(1) + 1, *log_probs.topk(top)))
     scores = {}
     for name, columns in zip(("log_prob", "rank", "top_log_prob", "top"), zip(*parts, strict=True), strict=True):
-        scores[name] = torch.cat(columns).unflatten(0, (len(final), -1)).cpu().double().numpy()
+        by_layer = rearrange(torch.cat(columns), "(layer position) ... -> layer position ...", layer=len(final))
+        scores[name] = by_layer.cpu().double().numpy()
         scores[name][:, np.array(positions) == 0] = np.nan
     return scores

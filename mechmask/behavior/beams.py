@@ -11,6 +11,7 @@ from mechmask.behavior.decoding import Continuing, each_group, eos_id
 from mechmask.data.encoding import Example, Prompt, as_examples
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, Runner, running
+from mechmask.lens.window import Prompts
 
 
 def beam_search(
@@ -25,10 +26,10 @@ def beam_search(
     examples = as_examples(model.tokenizer, prompts)
     require(beams >= 1 and max_new_tokens >= 1, "beams and max_new_tokens must be at least 1")
     texts = [""] * len(examples)
-    with running(model, hooks) as runner:
+    with running(model, hooks, Prompts(examples, max_new_tokens - 1)) as runner:
         runner.require_fit(max(map(len, examples)) + max_new_tokens - 1)
         for group in each_group(runner, examples, 1, max_new_tokens, "Beam search", rows_each=beams):
-            found = _search(runner, [examples[index] for index, _ in group], beams, max_new_tokens)
+            found = _search(runner, examples, [index for index, _ in group], beams, max_new_tokens)
             for (index, _), ids in zip(group, found, strict=True):
                 texts[index] = model.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     return texts
@@ -60,8 +61,9 @@ class _Search:
         self.open = [] if done else [beam for beam in options if beam.tokens[-1] != eos][:width]
 
 
-def _search(runner: Runner, prompts: list[Example], width: int, new: int) -> list[list[int]]:
-    batch = Continuing(runner, prompts, width * len(prompts), new)
+def _search(runner: Runner, examples: list[Example], indices: list[int], width: int, new: int) -> list[list[int]]:
+    prompts = [examples[index] for index in indices]
+    batch = Continuing(runner, examples, indices, width * len(prompts), new, branches=width > 1)
     searches = [_Search([_Beam(0.0, [], row)]) for row in range(len(prompts))]
     for position in batch.positions:
         log_probs, ids = (part.tolist() for part in _best(runner, batch.final(), width + 1))

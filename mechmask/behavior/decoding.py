@@ -14,18 +14,30 @@ from torch import Tensor
 from mechmask import cpu
 from mechmask.data.encoding import Example
 from mechmask.lens import Past, Runner
+from mechmask.lens.window import Prompts, Rows
 from mechmask.terminal.progress import track
 
 # Each step reads every weight, so a larger model gets a larger cache, to share that read among enough rows.
-_CACHE_BYTES, _MOST_CACHE_BYTES = 1_200_000_000, 3_000_000_000
+_LEAST_CACHE_BYTES = 1_200_000_000
+# This leaves room for the model itself on a machine with 8 GB.
+_MOST_CACHE_BYTES = 3_000_000_000
+# Beyond this many rows a step is bound by arithmetic, and more gain nothing.
 _MOST_ROWS = 512
+# Prompts share a batch if their lengths differ by the number of new tokens, or by this many if that is more.
+_LEAST_LENGTH_SPREAD = 8
+# A key and a value, in fp32.
+_BYTES_PER_CACHED_FEATURE = 8
 
 
 class Continuing:
-    """Row i starts as prompt i. `positions` are those still to be filled, from the shortest prompt's end."""
+    """Row i starts as example `indices[i]`. `positions` are those to be filled, from the shortest prompt's end."""
 
-    def __init__(self, runner: Runner, prompts: Sequence[Example], rows: int, new: int) -> None:
-        batch = runner.pad(prompts, range(len(prompts)))
+    def __init__(
+        self, runner: Runner, examples: Sequence[Example], indices: list[int], rows: int, new: int, *, branches: bool
+    ) -> None:
+        """`branches` says that a prompt may get several continuations. `hooks.record` then keeps only the prompt."""
+        batch, prompts = runner.pad(examples, indices), [examples[index] for index in indices]
+        self._rows, self._branches = Rows(runner.prompts or Prompts(examples, new - 1), indices), branches
         self.given, self._protected = (torch.nn.functional.pad(t, (0, new)) for t in (batch.tokens, batch.protected))
         self.lengths, self.positions = batch.real.sum(1), range(min(map(len, prompts)), self.given.shape[1])
         self._runner, self._history = runner, self.given[:, : self.positions.start]
@@ -37,6 +49,7 @@ class Continuing:
     def final(self) -> Float[Tensor, "row d_model"]:
         """What predicts each row's next token."""
         unread = self._history[:, self._past.length if self._past else 0 :]
+        self._runner.select(self._rows)
         return self._runner.run(unread, self._protected, past=self._past)[:, -1]
 
     def extend(self, row: Int[Tensor, "live"], token: Int[Tensor, "live"]) -> Int[Tensor, "live"]:
@@ -46,12 +59,20 @@ class Continuing:
         """
         pairs = list(zip(row.tolist(), token.tolist(), strict=True))
         children = list(dict.fromkeys(pairs))
-        placed: dict[int, tuple[int, int]] = {}
-        homeless = [c for c in children if c[0] >= len(children) or placed.setdefault(c[0], c) != c]
-        place_of = {placed.get(place) or homeless.pop(): place for place in range(len(children))}
+        staying: dict[int, tuple[int, int]] = {}
+        moving = []
+        for child in children:
+            parent_row = child[0]
+            if parent_row < len(children) and parent_row not in staying:
+                staying[parent_row] = child
+            else:
+                moving.append(child)
+        place_of = {staying[place] if place in staying else moving.pop(): place for place in range(len(children))}
         sources, tokens = row.new_tensor(list(place_of)).T
         self._history = torch.cat([self._history[sources], tokens[:, None]], dim=1)
         self._protected = self._protected[sources]
+        indices = [self._rows.indices[source] for source in sources.tolist()]
+        self._rows = Rows(self._rows.prompts, indices, recorded=not self._branches)
         if self._past:
             self._past.reorder(sources)
         return row.new_tensor([place_of[pair] for pair in pairs])
@@ -61,8 +82,8 @@ def each_group(
     runner: Runner, examples: Sequence[Example], n: int, new: int, description: str, rows_each: int = 1
 ) -> Iterator[list[tuple[int, slice]]]:
     """Batches of (prompt, which of its samples), with prompts of similar length together."""
-    bytes_per_token = 8 * runner.cfg.n_layers * runner.cfg.d_model
-    cache = max(_CACHE_BYTES, min(_MOST_CACHE_BYTES, sum(weight.nbytes for weight in runner.model.parameters())))
+    bytes_per_token = _BYTES_PER_CACHED_FEATURE * runner.cfg.n_layers * runner.cfg.d_model
+    cache = max(_LEAST_CACHE_BYTES, min(_MOST_CACHE_BYTES, sum(weight.nbytes for weight in runner.model.parameters())))
     groups: list[list[tuple[int, slice]]] = []
     room, shortest = 0, 0
     for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
@@ -71,13 +92,13 @@ def each_group(
             if room == 0 or length < shortest:
                 groups.append([])
                 room = max(1, min(_MOST_ROWS, cache // (bytes_per_token * (length + new))) // rows_each)
-                shortest = length - max(new, 8)
+                shortest = length - max(new, _LEAST_LENGTH_SPREAD)
                 if not runner.shortcuts:
                     room, shortest = max(1, runner.rows_per_pass(length + new) // rows_each), length
             count = min(room, n - done)
             groups[-1].append((index, slice(done, done + count)))
             room, done = room - count, done + count
-    with cpu.reused_memory(cache * (len(groups) > 1), runner.device):
+    with cpu.reused_memory(cache if len(groups) > 1 else 0, runner.device):
         yield from track(groups, description)
 
 

@@ -11,9 +11,15 @@ from torch import Tensor
 
 from mechmask import cpu
 from mechmask.behavior.decoding import Continuing, each_group, eos_id
-from mechmask.data.encoding import Example, Prompt, as_examples
+from mechmask.data.encoding import Prompt, as_examples
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, Runner, running
+from mechmask.lens.window import Prompts
+
+# A nucleus is first sought among this many of the likeliest tokens, which nearly always hold it.
+_FIRST_NUCLEUS_SEARCH = 256
+# Where they do not, the search widens by this factor: three steps reach a vocabulary of 50,000.
+_NUCLEUS_SEARCH_GROWTH = 6
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Decoding:
             scaled, ids = logits.topk(self.top_k if self.temperature else 1)
         probabilities = (scaled / (self.temperature or 1)).softmax(-1)
         if self.top_p < 1:
-            probabilities = probabilities.masked_fill_(probabilities < self._least(probabilities, 256), 0)
+            probabilities.masked_fill_(probabilities < self._least(probabilities, _FIRST_NUCLEUS_SEARCH), 0)
         return probabilities.div_(probabilities.sum(-1, keepdim=True)), ids
 
     def _least(self, probabilities: Float[Tensor, "row k"], count: int) -> Float[Tensor, "row 1"]:
@@ -46,7 +52,7 @@ class Decoding:
         short = best.cumsum(-1) < self.top_p
         least = best.gather(1, short[:, :-1].sum(-1, keepdim=True))
         if count < probabilities.shape[1] and (wider := short[:, -1]).any():
-            least[wider] = self._least(probabilities[wider], 6 * count)
+            least[wider] = self._least(probabilities[wider], _NUCLEUS_SEARCH_GROWTH * count)
         return least
 
 
@@ -79,25 +85,25 @@ def sample(
         seeds.append([seed, repeats[tuple(example.ids)], len(example), *example.ids])
 
     texts: list[list[str]] = [[] for _ in examples]
-    with running(model, hooks) as runner:
+    with running(model, hooks, Prompts(examples, max_new_tokens - 1)) as runner:
         runner.require_fit(max(map(len, examples)) + max_new_tokens - 1)
         if bf16:
             runner.kernels = cpu.fast_kernels(model.parameters())
         for group in each_group(runner, examples, n, max_new_tokens, "Sampling"):
             draws = [np.random.default_rng(seeds[i]).random((part.stop, max_new_tokens))[part] for i, part in group]
-            continuations = _generate(runner, [examples[i] for i, _ in group], draws, decoding)
             owners = [i for i, part in group for _ in range(part.start, part.stop)]
-            for owner, ids in zip(owners, continuations, strict=True):
+            batch = Continuing(runner, examples, [i for i, _ in group], len(owners), max_new_tokens, branches=n > 1)
+            for owner, ids in zip(owners, _generate(runner, batch, draws, decoding), strict=True):
                 texts[owner].append(model.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
     return texts
 
 
-def _generate(runner: Runner, prompts: list[Example], draws: list[np.ndarray], decoding: Decoding) -> list[list[int]]:
+def _generate(runner: Runner, batch: Continuing, draws: list[np.ndarray], decoding: Decoding) -> list[list[int]]:
     """One continuation for each row of `draws`, which holds a prompt's uniform random numbers."""
     new, device = draws[0].shape[1], runner.device
     uniform = torch.from_numpy(np.concatenate(draws)).float().to(device)
     owner = torch.tensor([index for index, part in enumerate(draws) for _ in part], device=device)
-    batch, output = Continuing(runner, prompts, len(owner), new), torch.full(uniform.shape, -1, device=device)
+    output = torch.full(uniform.shape, -1, device=device)
     live, row = torch.arange(len(owner), device=device), owner  # the unfinished samples, and the row of each
     for position in batch.positions:
         final, step = batch.final(), position - batch.lengths[owner[live]]
@@ -105,10 +111,10 @@ def _generate(runner: Runner, prompts: list[Example], draws: list[np.ndarray], d
         token[drawing] = _draw(runner, final, row[drawing], uniform[live[drawing], step[drawing]], decoding)
         written = drawing & (token != eos_id(runner))
         output[live[written], step[written]] = token[written]
-        going = ~drawing | (written & (step < new - 1))
-        if not going.any():
+        unfinished = ~drawing | (written & (step < new - 1))
+        if not unfinished.any():
             break
-        live, row = live[going], batch.extend(row[going], token[going])
+        live, row = live[unfinished], batch.extend(row[unfinished], token[unfinished])
     return [[token for token in tokens if token >= 0] for tokens in output.tolist()]
 
 

@@ -1,11 +1,10 @@
 """Running either kind of model under hooks, on whole texts or on the part after a cached prefix."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -17,37 +16,29 @@ from mechmask import cpu
 from mechmask.data.encoding import Example
 from mechmask.errors import InputError, require
 from mechmask.lens.past import BridgeCache, HookedCache, Past
+from mechmask.lens.user_hooks import Hook, UserHooks, WindowAware, added, named
+from mechmask.lens.window import Prompts, Rows, Window, shown
 from mechmask.terminal.progress import track
 
-Model: TypeAlias = Any
-"""A `HookedTransformer` or a `TransformerBridge`. TransformerLens 4 has only the second, so no union can name both."""
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformer
 
-Hook = tuple[str, Callable[..., Any]]
+    Model: TypeAlias = HookedTransformer | TransformerBridge
+else:
+    Model = Any  # TransformerLens 4 has no HookedTransformer to import
 
-# glibc maps a tensor above 32 MB afresh each time, and faulting its pages in costs as much as computing it.
+FINAL = "unembed.hook_in"
+"""What the unembedding reads. A pass stops here, so that only the logits that are needed get computed."""
+
+# The most floats in one activation. glibc maps a tensor above 32 MB afresh each time, and faulting its pages in costs
+# as much as computing it.
 _CPU_FLOATS = 7_000_000
+# The same for an accelerator: half a gigabyte in fp32.
 _ACCELERATOR_FLOATS = 128_000_000
-
-
-@dataclass(frozen=True)
-class Window:
-    """What a hook needs to find its place when it is shown only the later positions of a text."""
-
-    start: int
-    protected: Bool[Tensor, "#batch position"]
-    """From position 0, not from `start`."""
-
-
-WINDOW: ContextVar[Window | None] = ContextVar("window", default=None)
-
-
-@contextmanager
-def _shown(window: Window) -> Iterator[None]:
-    outer = WINDOW.set(window)
-    try:
-        yield
-    finally:
-        WINDOW.reset(outer)
+# Below this many rows, unembedding costs no less: reading the weights takes the time.
+_FEWEST_LOGIT_ROWS = 64
+# At most this share of a batch's positions is padding.
+_MOST_PADDING = 0.25
 
 
 @dataclass(frozen=True)
@@ -67,7 +58,7 @@ class _Finished(Exception):  # ends a forward pass early
 class Runner:
     """A model inside `running`."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, prompts: Prompts | None = None) -> None:
         self.model, self.cfg = model, model.cfg
         self.device = model.W_E.device
         self._points = model.hook_dict
@@ -76,17 +67,22 @@ class Runner:
         """Whether a hook may add rows. ALiBi's biases are built for the batch that entered the model."""
         self.kernels = cpu.fast_kernels()
         """For the blocks. The unembedding is always exact."""
-        self.shortcuts = True
+        self.user_hooks = UserHooks(self._points)
+        self.prompts = prompts
+        """The prompts of the call. Without them, the examples that `pad` is given count as the prompts."""
+
+    @property
+    def shortcuts(self) -> bool:
         """Whether prefixes may be cached and rows padded. Not under a hook that expects to see whole texts."""
+        return all(isinstance(f, WindowAware) and not f.needs_whole_texts for f in self.user_hooks.functions)
 
     @contextmanager
     def attached(self, hooks: Iterable[Hook]) -> Iterator[None]:
-        """Add hooks after those already there, and remove exactly these afterwards, whatever happens."""
+        """Add an analysis's own hooks, after the user's."""
         with ExitStack() as stack:
             for name, function in hooks:
-                for point in self._named(name):
-                    point.add_hook(function)
-                    stack.callback(_detach, point, point.fwd_hooks[-1])
+                for point in named(self._points, name):
+                    stack.enter_context(added(point, function))
             yield
 
     def run(
@@ -95,9 +91,12 @@ class Runner:
         protected: Bool[Tensor, "#batch all_positions"],
         hooks: Iterable[Hook] = (),
         past: Past | None = None,
-        until: str = "unembed.hook_in",
+        until: str = FINAL,
     ) -> Float[Tensor, "rows position d_model"]:
-        """What the unembedding reads. `tokens` follow `past`, which grows by them unless it is frozen."""
+        """What the unembedding reads. `tokens` follow `past`, which grows by them unless it is frozen.
+
+        The user's hooks take the rows for those of the latest `pad` or `select`.
+        """
         past = past or Past(1, 0).prefix(0)
         self.require_fit(past.length + tokens.shape[1])
         final = []
@@ -111,9 +110,11 @@ class Runner:
         else:
             cache = HookedCache(past, self.cfg, len(tokens))
             options = {"past_kv_cache": cache, "attention_mask": torch.ones_like(tokens)}
-        with _shown(Window(past.length, protected)), self.attached([*hooks, (until, finish)]):  # noqa: SIM117
-            with self.kernels, suppress(_Finished):
-                self.model(tokens, **options)
+        window = Window(past.length, tokens.shape[1], protected)
+        with shown(window), self.attached([*hooks, (until, finish)]), self.kernels, suppress(_Finished):
+            self.model(tokens, **options)
+        if until == FINAL:
+            self.user_hooks.require_all_called()
         if not past.frozen:
             past.length += tokens.shape[1]
         return final.pop()
@@ -121,12 +122,16 @@ class Runner:
     def observe(
         self, tokens: Int[Tensor, "batch position"], protected: Bool[Tensor, "batch position"], hooks: Sequence[Hook]
     ) -> None:
-        """Run only as far as the last of `hooks`."""
-        self.run(tokens, protected, hooks, until=hooks[-1][0])
+        """Run only as far as the last of `hooks`, unless the user has hooks, which may lie further on."""
+        self.run(tokens, protected, hooks, until=FINAL if self.user_hooks.functions else hooks[-1][0])
+
+    def select(self, rows: Rows) -> None:
+        """Tell the user's hooks whose texts the next passes run."""
+        self.user_hooks.rows = rows
 
     def logits(self, final: Float[Tensor, "rows d_model"]) -> Iterator[tuple[slice, Float[Tensor, "part vocab"]]]:
         """The logits of some rows at a time, each with the slice of rows that they belong to."""
-        step = max(64, self._floats // self.cfg.d_vocab)
+        step = max(_FEWEST_LOGIT_ROWS, self._floats // self.cfg.d_vocab)
         for start in range(0, len(final), step):
             rows = slice(start, start + step)
             with cpu.fast_kernels():
@@ -138,7 +143,7 @@ class Runner:
             return self.model.unembed(final)
         # The model caps or scales its logits after unembedding. One token runs through it, to carry these rows there.
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        with self.attached([("unembed.hook_in", lambda activation, hook: final)]), _shown(Window(0, token.bool())):
+        with self.attached([(FINAL, lambda activation, hook: final)]):
             return self.model(token)
 
     def log_probs(
@@ -159,6 +164,8 @@ class Runner:
         return max(1, self._floats // widest)
 
     def pad(self, examples: Sequence[Example], indices: Sequence[int] = (0,)) -> Batch:
+        """These of the examples as a batch, which is also `select`ed."""
+
         def padded(rows: Iterable[Sequence[int]]) -> Tensor:
             return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self.device)
 
@@ -166,19 +173,22 @@ class Runner:
         tokens, protected = padded(e.ids for e in chosen), padded(e.protected for e in chosen)
         if not 0 <= int(tokens.min()) <= int(tokens.max()) < self.cfg.d_vocab:
             raise InputError(f"a token id is outside this model's {self.cfg.d_vocab} tokens; encode with its tokenizer")
+        self.select(Rows(self.prompts or self._as_prompts(examples), list(indices)))
         return Batch(list(indices), tokens, protected.bool(), padded([True] * len(e) for e in chosen))
 
     def batches(self, examples: Sequence[Example], description: str, cached: int = 0) -> Iterator[Batch]:
-        """All examples, longest first, in batches that need little padding."""
-        self.require_fit(max(map(len, examples)))
+        """The examples that the call does not leave out, longest first, in batches that need little padding."""
+        indices = [index for index, _ in self.prompts] if self.prompts else range(len(examples))
+        self.require_fit(max(len(examples[index]) for index in indices))
+        padding = _MOST_PADDING if self.shortcuts else 0
         groups: list[list[int]] = []
         room, shortest = 0, 0.0
-        for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
+        for index in sorted(indices, key=lambda index: -len(examples[index])):
             length = len(examples[index])
             if not room or length < shortest:
                 groups.append([])
                 room = self.rows_per_pass(length - cached, cached)
-                shortest = length - (length - cached) / 4 * self.shortcuts
+                shortest = length - padding * (length - cached)
             groups[-1].append(index)
             room -= 1
         for group in track(groups, description):
@@ -186,21 +196,19 @@ class Runner:
 
     def shared_opening(self, examples: Sequence[Example]) -> int:
         """How many positions can be run once for all: each has the same token, mask and next token in every example."""
+        if len(examples) == 1 or self.user_hooks.functions:  # a hook may treat each prompt differently
+            return 0
         columns = zip(*(zip(example.ids, example.protected, strict=True) for example in examples), strict=False)
         same = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
-        return max(0, same - 1) if self.shortcuts and len(examples) > 1 else 0
+        return max(0, same - 1)
 
     def require_fit(self, length: int) -> None:
         require(length <= self.cfg.n_ctx, f"{length} tokens are past the model's context length of {self.cfg.n_ctx}")
 
-    def _named(self, name: str | Callable[[str], bool]) -> list[Any]:
-        if callable(name):  # a Bridge lists one point under several names
-            return list({id(point): point for key, point in self._points.items() if name(key)}.values())
-        require(name in self._points, f"this model has no hook named {name!r}; model.hook_dict lists them")
-        return [self._points[name]]
-
-    def _attached_functions(self) -> list[Any]:
-        return [handle.user_hook for point in self._points.values() for handle in point.fwd_hooks]
+    def _as_prompts(self, examples: Sequence[Example]) -> Prompts:
+        """The same object for each batch of one list, since `hooks.record` starts afresh on a new one."""
+        latest = self.user_hooks.rows
+        return latest.prompts if latest and latest.prompts.examples is examples else Prompts(examples)
 
 
 def _z_scores(log_probs: Float[Tensor, "row vocab"]) -> Float[Tensor, "row vocab"]:
@@ -209,21 +217,22 @@ def _z_scores(log_probs: Float[Tensor, "row vocab"]) -> Float[Tensor, "row vocab
     return centred.div_(torch.linalg.vecdot(weights.mul_(centred), centred).sqrt().clamp(min=1e-6)[:, None])
 
 
-def _detach(point: Any, handle: Any) -> None:
-    handle.hook.remove()
-    point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
-
-
 @contextmanager
-def running(model: Model, hooks: Iterable[Hook] = ()) -> Iterator[Runner]:
-    """Run `model` without gradients or dropout, under the user's `hooks` and any that are already attached."""
-    require(
-        hasattr(model, "hook_dict"), f"{type(model).__name__} has no hooks; convert it with mm.load or mm.to_hooked"
-    )
-    runner, was_training = Runner(model), model.training
-    with torch.no_grad(), runner.attached(hooks), cpu.analysing(model, runner.device), ExitStack() as stack:
+def running(model: Model, hooks: Iterable[Hook] = (), prompts: Prompts | None = None) -> Iterator[Runner]:
+    """Run `model` without gradients or dropout, under the user's `hooks` and any that are already attached.
+
+    Give `prompts` where the texts that are run differ from the user's: where they are cut, continued or left out.
+    """
+    require_hooks(model)
+    runner, was_training = Runner(model, prompts), model.training
+    with torch.no_grad(), runner.user_hooks.attached(hooks), cpu.analysing(model, runner.device), ExitStack() as stack:
         if was_training:
             model.eval()
             stack.callback(model.train)
-        runner.shortcuts = all(getattr(function, "follows_window", False) for function in runner._attached_functions())
         yield runner
+
+
+def require_hooks(model: Model) -> None:
+    require(
+        hasattr(model, "hook_dict"), f"{type(model).__name__} has no hooks; convert it with mm.load or mm.to_hooked"
+    )

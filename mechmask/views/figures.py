@@ -16,9 +16,11 @@ from mechmask.views.text import marked, visible
 Named = Mapping[str, Result]
 
 _COLOURS = {"pretrained": "#7f7f7f", "plain": "#d55e00", "masked": "#0072b2"}
-_COLOURS |= {"scrubbed": "#009e73", "pseudonymized": "#e69f00", "goldfish": "#cc79a7"}
+_COLOURS |= {"scrubbed": "#009e73", "pseudonymized": "#e69f00", "goldfish": "#cc79a7", "sealed": "#56b4e9"}
 _OTHER_COLOURS = ["#009e73", "#cc79a7", "#e69f00", "#56b4e9", *qualitative.Dark24]
 _PROTECTED = "#c1121f"
+# An indirect effect beyond this says that the gap is tiny, and little about the cell. Such a trace is drawn in nats.
+_LARGEST_READABLE_EFFECT = 10
 
 
 def label(text: object) -> str:
@@ -79,30 +81,69 @@ def accuracy(probes: Named, kind: str) -> dict[str, Any]:
     return {name: tuple(p[n] for n in names) if names[1] in p.data else p[names[0]] for name, p in probes.items()}
 
 
+def is_drawn_in_nats(trace: Result) -> bool:
+    return "log_effect" in trace.data and bool((abs(trace["indirect_effect"]) > _LARGEST_READABLE_EFFECT).any())
+
+
+def run_names(trace: Result) -> dict[str, str]:
+    """What a reader calls a trace's three runs."""
+    if "donor" in trace.data.attrs:
+        return {"restored": "patched", "clean": "donor", "corrupted": "model"}
+    return {"restored": "restored", "clean": "clean", "corrupted": "corrupted"}
+
+
 def trace_heatmaps(traces: Named) -> go.Figure:
     """Tokens down the side and layers across, with the raw probabilities on hover."""
-    titles = [name + (" (undefined)" if trace.isnull().all() else "") for name, trace in traces.items()]
-    figure = panels(titles, **_sharing(traces))
-    for column, trace in enumerate(traces.values(), 1):
-        data, axis = trace.data, "role" if "role" in trace.data.dims else "position"
-        if "head" in data.dims:  # the strongest head stands for its layer
-            data = data.isel(head=abs(data["indirect_effect"]).fillna(0).argmax("head"))
-        if axis == "role":
-            data = data.isel(role=data["prompts"].values > 0)
-        effect = data["indirect_effect"].transpose(axis, "layer")
-        raw = [name for name in ("p_restored", "p_clean", "p_corrupted", "head") if name in data]
-        lines = [f"{name.replace('p_', 'P ')} %{{customdata[{i}]:.3~g}}" for i, name in enumerate(raw)]
-        figure.add_heatmap(
-            z=effect.values.astype("float32"),
-            customdata=np.stack([data[n].broadcast_like(effect).transpose(axis, "layer") for n in raw], -1).tolist(),
-            hovertemplate="<br>".join(["%{y}, layer %{x}", "indirect effect %{z:.3f}", *lines]) + "<extra></extra>",
-            coloraxis="coloraxis",
-            row=1,
-            col=column,
-        )
-        _label_rows(figure, column, data["role" if axis == "role" else "token"].values, data["protected"].values)
+    in_nats = {name: is_drawn_in_nats(trace) for name, trace in traces.items()}
+    notes = {name: " (undefined)" if trace.isnull().all() else "" for name, trace in traces.items()}
+    figure = panels([name + (" (in nats)" if in_nats[name] else notes[name]) for name in traces], **_sharing(traces))
+    for column, (name, trace) in enumerate(traces.items(), 1):
+        _add_trace_panel(figure, column, trace, in_nats[name])
     scale = {"colorscale": "RdBu", "cmin": -1, "cmax": 1, "colorbar": {"title": "indirect<br>effect", "thickness": 12}}
-    return _grid(figure, scale)
+    figure = _grid(figure, scale)
+    if any(in_nats.values()):
+        figure.update_layout(
+            coloraxis2={"colorscale": "PuOr", "cmid": 0, "colorbar": {"title": "nats", "thickness": 12}}
+        )
+    if any(in_nats.values()) and not all(in_nats.values()):  # the two colour bars share the margin
+        figure.update_layout(coloraxis_colorbar={"len": 0.55, "y": 0.78}, coloraxis2_colorbar={"len": 0.5, "y": 0.22})
+    return figure
+
+
+def _add_trace_panel(figure: go.Figure, column: int, trace: Result, in_nats: bool) -> None:
+    data, axis = trace.data, "role" if "role" in trace.data.dims else "position"
+    drawn = "log_effect" if in_nats else "indirect_effect"
+    if "head" in data.dims:  # the strongest head stands for its layer
+        data = data.isel(head=abs(data[drawn]).fillna(0).argmax("head"))
+    if axis == "role":
+        data = data.isel(role=data["prompts"].values > 0)
+    data = data.transpose(axis, "layer")
+    labels = {"indirect_effect": "indirect effect", "log_effect": "change in ln P"}
+    labels |= {f"p_{run}": f"P {name}" for run, name in run_names(trace).items()} | {"head": "head"}
+    labels = {name: text for name, text in labels.items() if name in data}
+    lines = [f"{text} %{{customdata[{index}]:.3~g}}" for index, text in enumerate(labels.values())]
+    figure.add_heatmap(
+        z=data[drawn].values.astype("float32"),
+        customdata=np.stack(
+            [data[n].broadcast_like(data[drawn]).transpose(axis, "layer") for n in labels], -1
+        ).tolist(),
+        hovertemplate="<br>".join(["%{y}, layer %{x}", *lines]) + "<extra></extra>",
+        coloraxis="coloraxis2" if in_nats else "coloraxis",
+        row=1,
+        col=column,
+    )
+    layers = data["layer"].values.tolist()
+    if layers != list(range(len(layers))):
+        figure.update_xaxes(tickvals=list(range(len(layers))), ticktext=layers, row=1, col=column)
+    _label_rows(figure, column, data["role" if axis == "role" else "token"].values, data["protected"].values)
+    if trace.method == "attribution":
+        rows, columns = np.nonzero(data["exact"].values)
+        dot = {"size": 4, "color": "black", "line": {"color": "white", "width": 0.7}}
+        style = {"mode": "markers", "marker": dot, "name": "exact", "hoverinfo": "skip", "showlegend": False}
+        figure.add_scatter(x=columns, y=rows, row=1, col=column, **style)
+        # Markers would otherwise pad the axes.
+        figure.update_xaxes(range=[-0.5, len(layers) - 0.5], row=1, col=column)
+        figure.update_yaxes(range=[data.sizes[axis] - 0.5, -0.5], autorange=False, row=1, col=column)
 
 
 def rank_heatmaps(ranks: Named) -> go.Figure:
@@ -160,9 +201,14 @@ def head_heatmaps(attention: Named) -> go.Figure:
 
 
 def _sharing(results: Named) -> dict[str, Any]:
-    """Panels share their row labels, unless the models' tokenizers differ."""
-    labels = {tuple(r.data["token"].values) if "token" in r.data.coords else () for r in results.values()}
+    """Panels share their row labels, unless their tokens or roles differ."""
+    labels = {_row_labels(result) for result in results.values()}
     return {"shared_yaxes": True, "spacing": 0.08} if len(labels) == 1 else {"spacing": 0.35}
+
+
+def _row_labels(result: Result) -> tuple[str, ...]:
+    data = result.data
+    return tuple(data["token"].values if "token" in data.coords else data["role"].values[data["prompts"].values > 0])
 
 
 def _label_rows(figure: go.Figure, column: int, names: np.ndarray, protected: np.ndarray, outline: bool = True) -> None:
@@ -177,5 +223,5 @@ def _label_rows(figure: go.Figure, column: int, names: np.ndarray, protected: np
 
 def _grid(figure: go.Figure, scale: dict[str, Any]) -> go.Figure:
     figure.update_xaxes(title="layer", showgrid=False, zeroline=False).update_yaxes(showgrid=False, zeroline=False)
-    rows = max(len(heatmap.z) for heatmap in figure.data)
+    rows = max(len(heatmap.z) for heatmap in figure.select_traces({"type": "heatmap"}))
     return styled(figure.update_layout(coloraxis=scale), max(280, 120 + 17 * rows)).update_layout(margin_t=36)
