@@ -7,9 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
+from transformers.pytorch_utils import Conv1D
 
 from mechmask import cpu
-from mechmask.errors import InputError, first_line
+from mechmask.errors import InputError, first_line, require
+from mechmask.lens.parts import head_views, locate
 
 Heads = Float[Tensor, "batch head position d_head"]
 
@@ -18,6 +20,7 @@ def build(hf_model: Any) -> Any:
     """A Bridge that takes over `hf_model`, and rewires it in place."""
     architecture = type(hf_model).__name__
     cpu.fuse_activations(hf_model)
+    tensors = hf_model.state_dict(keep_vars=True)  # the Bridge keeps these tensors, and renames them
     try:
         model = build_bridge_from_module(hf_model, architecture, hf_config=hf_model.config).eval()
     except (ValueError, NotImplementedError) as error:
@@ -25,7 +28,38 @@ def build(hf_model: Any) -> Any:
     if hf_model.config.model_type == "gpt_neo":
         for block in model.blocks:
             block.attn.original_component._attn = partial(_neo_attention, block.attn)
+    model.hf_tensors = dict(tensors)
     return model
+
+
+def hf_weights(model: Any) -> dict[str, Tensor]:
+    """The present weights, under their Hugging Face names. Most are the model's own tensors."""
+    skeleton, weights = model.origin.skeleton(), {name: tensor.detach() for name, tensor in model.hf_tensors.items()}
+    known = {id(tensor) for tensor in model.hf_tensors.values()}
+    bias = model.unembed.original_component.bias
+    require(
+        bias is None or id(bias) in known or not bias.any(),
+        "unembed.b_U was edited, but this architecture has no such weight",
+    )
+    config = skeleton.config.get_text_config()
+    for name, weight in weights.items():
+        layer, part = locate(name)
+        if part != "attention" or weight.ndim not in (1, 2):
+            continue
+        if len(head_views(name, as_linear(skeleton, name, weight), config)) == 3:
+            # The Bridge computes with queries, keys and values that it split off, so edits are found there.
+            weights[name] = weight.clone()
+            for kind, view in head_views(name, as_linear(skeleton, name, weights[name]), config).items():
+                projection = getattr(model.blocks[layer].attn, kind).original_component
+                view.copy_(getattr(projection, name.rpartition(".")[2]).detach().reshape(view.shape))
+    return weights
+
+
+def as_linear(hf_model: Any, name: str, weight: Tensor) -> Float[Tensor, "d_out d_in"]:
+    """A view of a weight as `nn.Linear` would store it. A bias becomes one column."""
+    if weight.ndim == 1:
+        return weight[:, None]
+    return weight.T if isinstance(hf_model.get_submodule(name.rpartition(".")[0]), Conv1D) else weight
 
 
 def _neo_attention(

@@ -14,6 +14,8 @@ import torch.nn.functional as F
 import transformer_lens
 from torch import Tensor
 
+from mechmask.errors import require
+
 EXISTS = "HookedTransformer" in transformer_lens.__all__  # on version 4, hasattr would raise ImportError
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_new", "gelu_pytorch_tanh": "gelu_new", "relu": "relu"}
 
@@ -97,6 +99,29 @@ def build(hf_model: Any) -> Any:
         for block in model.blocks:
             block.mlp.act_fn = partial(F.gelu, approximate="tanh")
     return model.to(hf_model.device, print_details=False).eval()
+
+
+def hf_weights(model: Any) -> dict[str, Tensor]:
+    """A copy of the present weights, under their Hugging Face names.
+
+    TransformerLens's converter returns views of a Hugging Face model's tensors. So it is run on an empty model, and
+    the weights are written through those views.
+    """
+    from transformer_lens.pretrained import weight_conversions
+
+    ours, shapes = model.state_dict(), model.origin.skeleton().state_dict()
+    weights = {name: model.W_E.new_empty(tensor.shape) for name, tensor in shapes.items()}
+    converter = getattr(weight_conversions, _ARCHITECTURES[model.origin.config.model_type][1])
+    stored = {tensor.untyped_storage().data_ptr() for tensor in weights.values()}
+    with torch.no_grad():
+        views = converter(model.origin.build(weights), model.cfg)
+        views = {name: view for name, view in views.items() if view.untyped_storage().data_ptr() in stored}
+        for name, view in views.items():
+            require(name in ours, f"the model has no {name}, as after folding its norms; load it again")
+            view.copy_(ours[name])
+    for name, weight in model.named_parameters():
+        require(name in views or not weight.any(), f"{name} was edited, but this architecture has no such weight")
+    return weights
 
 
 def _laid_out(name: str, weight: Tensor) -> Tensor:

@@ -87,6 +87,13 @@ class Checkpoint:
         limit = self.context_length
         require(length <= limit, f"a prompt needs {length} tokens, past the context length of {self.name} ({limit})")
 
+    def generation_config(self) -> Any:
+        """The settings for `generate`, such as a chat model's stop tokens, or None if the checkpoint has none."""
+        try:
+            return transformers.GenerationConfig.from_pretrained(self.base or self.name)
+        except OSError:
+            return None
+
     def weights(self, **options: Any) -> Any:
         """The model in fp32, whatever it was saved in, with any adapter merged."""
         with explained(self.name), quietly():
@@ -111,6 +118,12 @@ class Checkpoint:
 def require_same_tokens(tuned: Any, base: Any) -> None:
     same = tuned.get_vocab() == base.get_vocab()
     require(same, "the model and its base have different tokenizers; if tokens were added, add them to the base too")
+
+
+def require_shared_tokens(first: Any, second: Any) -> None:
+    """The two tokenizers are the same, but for tokens that were added to one."""
+    fewer, more = sorted((first.get_vocab(), second.get_vocab()), key=len)
+    require(fewer.items() <= more.items(), "the two models have different tokenizers, so their token ids do not match")
 
 
 def _require_causal(name: str, config: Any) -> None:
