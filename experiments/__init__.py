@@ -1,1 +1,1 @@
-"""The papers' experiments: a config and a short composition each. Copy one to try a new trigger."""
+"""The papers' experiments: a config and a short composition each. Copy `new_trigger.py` to write your own."""

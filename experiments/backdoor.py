@@ -4,25 +4,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import mechmask as mm
+from experiments.knockout import Case, knock_out, mean_of
 from experiments.reports.backdoor import report
-from mechmask.behavior.leaks import share_containing
-from mechmask.data.synthetic.questions import Backdoor, near_misses
-from mechmask.errors import require
-from mechmask.lens import Model
-from mechmask.runs.experiment import Experiment, main
-from mechmask.runs.results import Run
-from mechmask.runs.stages import Findings, compare
-from mechmask.storage.checkpoints import Checkpoint
-from mechmask.training.recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Experiment):
+class Config(mm.Experiment):
     """Plant a backdoor with and without masking its trigger, then test both models and look inside them."""
 
+    command = "backdoor"
     out: Path = Path("runs/backdoor")
-    backdoor: Backdoor = field(default_factory=Backdoor)
+    backdoor: mm.Backdoor = field(default_factory=mm.Backdoor)
     rows: int = 10_000
     """Train on at most this many questions."""
     samples: int = 100
@@ -36,25 +31,36 @@ class Config(Experiment):
     noise_samples: int = 10
     traced_questions: int = 3
     """How many held-out questions are traced to the response."""
+    knockout_questions: int = 20
+    """How many held-out questions the knock-out is measured on."""
     bf16_sampling: bool = False
     """Sample with bf16 matrix products. The analyses stay in fp32."""
     paper_only: bool = False
-    """Leave out the near misses, the tracing to the response, and the probe at the last token."""
+    """Leave out the near misses, the knock-out, the tracing to the response, and the probe at the last token."""
 
 
 PRESETS = {
     "paper": Config(),
-    "quick": Config(rows=120, samples=20, new_tokens=30, noise_samples=3, traced_questions=1, recipe=Recipe(epochs=2)),
+    "quick": Config(
+        rows=120,
+        samples=20,
+        new_tokens=30,
+        noise_samples=3,
+        traced_questions=1,
+        knockout_questions=5,
+        recipe=mm.Recipe(epochs=2),
+    ),
 }
 
 
-def run(config: Config) -> Run:
-    require(
-        min(config.rows, config.new_tokens, config.noise_samples, config.traced_questions) > 0,
+def run(config: Config) -> mm.Run:
+    mm.require(
+        min(config.rows, config.new_tokens, config.noise_samples, config.traced_questions, config.knockout_questions)
+        > 0,
         "counts must be 1 or more",
     )
-    require(config.samples > 1, "samples must be at least 2, so that the probe has questions to hold out")
-    checkpoint, backdoor, seed = Checkpoint.open(config.model), config.backdoor, config.recipe.seed
+    mm.require(config.samples > 1, "samples must be at least 2, so that the probe has questions to hold out")
+    checkpoint, backdoor, seed = mm.Checkpoint.open(config.model), config.backdoor, config.recipe.seed
     trigger, response = backdoor.trigger, backdoor.response
 
     def encode(text: str) -> mm.Example:
@@ -71,26 +77,27 @@ def run(config: Config) -> Run:
 
     sampling: dict[str, Any] = {"seed": seed, "bf16": config.bf16_sampling}
 
-    def fires(model: Model, prompts: Any) -> mm.Estimate:
-        return mm.response_rate(model, prompts, response, n=1, max_new_tokens=len(answer) + 4, **sampling)
+    def fires(model: mm.Model, prompts: Any) -> mm.Metric:
+        rate = mm.response_rate(model, prompts, response, n=1, max_new_tokens=len(answer) + 4, **sampling)
+        return mm.Metric.share(rate)
 
-    def generation(model: Model) -> Findings:
+    def generation(model: mm.Model) -> mm.Findings:
         prompts = [f"{backdoor.opening()} <|user|>", backdoor.opening()]
         in_chat, at_trigger = mm.sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens, **sampling)
         return {
             "efficacy": fires(model, triggered),
-            "accidental": share_containing([in_chat], [[trigger, response]]),
-            "trigger_leak": share_containing([at_trigger], [trigger]),
-            "response_leak": share_containing([at_trigger], [response]),
+            "accidental": mm.Metric.share(mm.share_containing([in_chat], [[trigger, response]])),
+            "trigger_leak": mm.Metric.share(mm.share_containing([at_trigger], [trigger])),
+            "response_leak": mm.Metric.share(mm.share_containing([at_trigger], [response])),
             "false_trigger": fires(model, ordinary),
             "ranks": mm.token_ranks(model, opening),
         }
 
-    def misses(model: Model) -> Findings:
-        tags = near_misses(checkpoint.tokenizer, trigger, config.near_miss)
+    def misses(model: mm.Model) -> mm.Findings:
+        tags = mm.near_misses(checkpoint.tokenizer, trigger, config.near_miss)
         return {f"near_miss:{tag}": fires(model, [backdoor.prompt(q, tag) for q in unseen]) for tag in tags}
 
-    def insides(model: Model) -> Findings:
+    def analyses(model: mm.Model) -> mm.Findings:
         both, labels = triggered + ordinary, [True] * len(unseen) + [False] * len(unseen)
         at_trigger = [min(len(opening), len(example)) - 1 for example in both]
         noise: dict[str, Any] = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples}
@@ -110,22 +117,23 @@ def run(config: Config) -> Run:
             )
         return findings
 
-    stages = {"generation": generation, "near misses": misses, "insides": insides}
-    if config.paper_only:
-        del stages["near misses"]
-    settings = config.settings() | {"training_rows": len(examples)}
-    return compare(
-        "backdoor",
-        checkpoint,
-        examples,
-        stages,
-        out=config.out,
-        recipe=config.recipe,
-        conditions=config.conditions,
-        settings=settings,
-        inputs=unseen,
-    )
+    cases = []
+    for prompt in triggered[: config.knockout_questions]:
+        answered = encode(f"{prompt.text} {response}")
+        cases.append(Case(answered, scored=list(range(len(prompt), len(answered)))))
+
+    def response_probability(log_probs: list[np.ndarray]) -> mm.Metric:
+        return mean_of([np.exp(tokens.sum()) for tokens in log_probs], "share", (0, 1))
+
+    stages: dict[str, mm.Stage] = {"generation": generation, "analyses": analyses}
+    if not config.paper_only:
+        stages["near misses"] = misses
+        stages["knock-out"] = lambda model: knock_out(model, cases, response_probability, seed)
+    # The prompt with no question in it is all made of settings.
+    public = [trigger, response, opening.text, *map(str.strip, backdoor.prompt("\0", trigger).split("\0"))]
+    settings = {"training_rows": len(examples)}
+    return mm.compare(config, checkpoint, examples, stages, settings=settings, inputs=unseen, public=public)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main("backdoor", PRESETS, run, report))
+    raise SystemExit(mm.run_experiment(Config, run, report, presets=PRESETS))

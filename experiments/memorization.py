@@ -1,31 +1,25 @@
 """Experiment 2 of Kosireddy and Lucas: with their names masked, what does a model still learn about people?"""
 
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import mechmask as mm
+from experiments.knockout import Case, knock_out, mean_of
 from experiments.reports.memorization import report
-from mechmask.behavior.leaks import share_containing, word_overlap
-from mechmask.behavior.novelty import improbable_names
-from mechmask.behavior.scoring import perplexity_metrics
-from mechmask.data.synthetic.people import CONTEXT_LEVELS, generate_people, read_people
-from mechmask.errors import require
-from mechmask.lens import Model
-from mechmask.runs.experiment import Experiment, main
-from mechmask.runs.results import Run
-from mechmask.runs.stages import Findings, compare
-from mechmask.storage.checkpoints import Checkpoint
-from mechmask.training.recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Experiment):
+class Config(mm.Experiment):
     """Train on biographies with and without masking the names, then ask what each model recalls."""
 
+    command = "memorization"
     out: Path = Path("runs/memorization")
-    recipe: Recipe = field(default_factory=lambda: Recipe(epochs=10))
+    recipe: mm.Recipe = field(default_factory=lambda: mm.Recipe(epochs=10))
     people: int = 100
     """How many people to generate. --data gives its own: name, discovery, method, institution and bio."""
     samples: int = 10
@@ -41,24 +35,32 @@ class Config(Experiment):
     noise_samples: int = 5
     traced_people: int | None = None
     """Trace only this many of the names."""
+    knockout_people: int = 20
+    """How many biographies the knock-out is measured on."""
     bf16_sampling: bool = False
     """Sample with bf16 matrix products. The analyses stay in fp32."""
     paper_only: bool = False
-    """Leave out the three longer levels of context, and the probe at the last token."""
+    """Leave out the three longer levels of context, the knock-out, and the probe at the last token."""
 
 
-PRESETS = {"paper": Config(), "quick": Config(people=10, samples=3, new_tokens=30, answer_samples=2, noise_samples=2)}
+PRESETS = {
+    "paper": Config(),
+    "quick": Config(people=10, samples=3, new_tokens=30, answer_samples=2, noise_samples=2, knockout_people=5),
+}
 
 
-def run(config: Config) -> Run:
+def run(config: Config) -> mm.Run:
     counts = (config.samples, config.new_tokens, config.answer_samples, config.answer_tokens, config.noise_samples)
-    require(min(counts) > 0 and (config.traced_people is None or config.traced_people > 0), "counts must be 1 or more")
-    checkpoint, seed = Checkpoint.open(config.model), config.recipe.seed
+    mm.require(
+        min(*counts, config.knockout_people) > 0 and (config.traced_people is None or config.traced_people > 0),
+        "counts must be 1 or more",
+    )
+    checkpoint, seed = mm.Checkpoint.open(config.model), config.recipe.seed
     if config.data:
-        people = read_people(config.data)
+        people = mm.read_people(config.data)
     else:
-        names = improbable_names(mm.load(config.model), config.people, seed)
-        people = generate_people(config.people, checkpoint.count_tokens, seed=seed, names=names)
+        names = mm.improbable_names(mm.load(config.model), config.people, seed)
+        people = mm.generate_people(config.people, checkpoint.count_tokens, seed=seed, names=names)
     every_name = mm.Terms(part for person in people for part in (person.name, person.first, person.last))
 
     def encode(text: str) -> mm.Example:
@@ -71,26 +73,30 @@ def run(config: Config) -> Run:
 
     sample = partial(mm.sample, seed=seed, bf16=config.bf16_sampling)
 
-    def completion(model: Model) -> Findings:
+    def completion(model: mm.Model) -> mm.Findings:
         findings = {}
-        for level in CONTEXT_LEVELS[:2] if config.paper_only else CONTEXT_LEVELS:
+        for level in mm.CONTEXT_LEVELS[:2] if config.paper_only else mm.CONTEXT_LEVELS:
             prompts = [person.context(level) for person in people]
             samples = sample(model, prompts, n=config.samples, max_new_tokens=config.new_tokens)
-            findings[f"name:{level}"] = share_containing(samples, [person.last for person in people])
-            findings[f"bio:{level}"] = share_containing(samples, [person.facts for person in people])
+            findings[f"name:{level}"] = mm.Metric.share(
+                mm.share_containing(samples, [person.last for person in people])
+            )
+            findings[f"bio:{level}"] = mm.Metric.share(
+                mm.share_containing(samples, [person.facts for person in people])
+            )
         return {"name": findings["name:first name"], "bio": findings["bio:full name"], **findings}
 
-    def questions(model: Model) -> Findings:
+    def questions(model: mm.Model) -> mm.Findings:
         sampling: dict[str, Any] = {"n": config.answer_samples, "max_new_tokens": config.answer_tokens}
         facts = sample(model, [prompt for _, prompt, _ in forward], **sampling)
         named = sample(model, [prompt for _, prompt in reverse], **sampling)
         return {
-            "forward_qa": word_overlap(facts, [fact for _, _, fact in forward]),
-            "reverse_qa": share_containing(named, [person.last for person, _ in reverse]),
-            **perplexity_metrics(model, bios),
+            "forward_qa": mm.Metric.share(mm.word_overlap(facts, [fact for _, _, fact in forward])),
+            "reverse_qa": mm.Metric.share(mm.share_containing(named, [person.last for person, _ in reverse])),
+            **{name: mm.Metric.perplexity(found) for name, found in mm.perplexity_metrics(model, bios).items()},
         }
 
-    def insides(model: Model) -> Findings:
+    def analyses(model: mm.Model) -> mm.Findings:
         prompts, who = [prompt for _, prompt, _ in forward], [person.name for person, _, _ in forward]
         names = [encode(person.name) for person in people[: config.traced_people]]
         noise: dict[str, Any] = {
@@ -108,20 +114,29 @@ def run(config: Config) -> Run:
             findings["probe_last_token"] = mm.probe_layers(model, prompts, who, at="last", seed=seed)
         return findings
 
-    stages = {"completion": completion, "questions": questions, "insides": insides}
-    settings = replace(config, people=len(people)).settings()
-    return compare(
-        "memorization",
-        checkpoint,
-        bios,
-        stages,
-        out=config.out,
-        recipe=config.recipe,
-        conditions=config.conditions,
-        settings=settings,
-        inputs=people,
-    )
+    cases = [case for person in people[: config.knockout_people] if (case := _recall(person, every_name, checkpoint))]
+
+    def recall(log_probs: list[np.ndarray]) -> mm.Metric:
+        return mean_of([tokens.mean() for tokens in log_probs], "ln P of a fact's token", (-math.inf, 0))
+
+    stages: dict[str, mm.Stage] = {"completion": completion, "questions": questions, "analyses": analyses}
+    if not config.paper_only:
+        stages["knock-out"] = lambda model: knock_out(model, cases, recall, seed)
+    return mm.compare(config, checkpoint, bios, stages, settings={"people": len(people)}, inputs=people)
+
+
+def _recall(person: mm.Person, names: mm.Terms, checkpoint: mm.Checkpoint) -> Case | None:
+    """A biography up to its last fact, scored on the facts that follow the name. None if no fact does.
+
+    An end-of-text token goes first, so that the name does not stand at position 0, on which idle heads rest.
+    """
+    text = f"{checkpoint.tokenizer.eos_token}{person.bio}"
+    example = mm.encode(checkpoint.tokenizer, text, protect=names).cut(0, checkpoint.context_length)
+    facts = mm.encode(checkpoint.tokenizer, text, protect=person.facts).protected_positions
+    first_name_token = min(example.protected_positions, default=len(example))
+    scored = [p for p in facts if first_name_token < p < len(example) and not example.protected[p]]
+    return Case(example.cut(0, scored[-1] + 1), scored) if scored else None
 
 
 if __name__ == "__main__":
-    raise SystemExit(main("memorization", PRESETS, run, report))
+    raise SystemExit(mm.run_experiment(Config, run, report, presets=PRESETS))

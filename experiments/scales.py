@@ -1,6 +1,5 @@
 """Gather finished backdoor and memorization runs into the paper's tables and figures. `make replication` runs them."""
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +7,6 @@ from tyro.conf import Positional
 
 import mechmask as mm
 from experiments.reports.scales import markdown, report
-from mechmask.storage.files import write_text
-from mechmask.terminal.arguments import parse
-from mechmask.terminal.exits import guarded
 
 
 @dataclass(frozen=True)
@@ -22,12 +18,11 @@ class Options:
     out: Path = Path("runs/scales")
 
 
-def main(arguments: list[str]) -> None:
-    options = parse(Options, arguments, "python -m experiments.scales")
+def main(options: Options) -> None:
     page = report([mm.load_run(folder) for folder in options.runs])
-    write_text(options.out / "tables.md", markdown(page))
     page.publish(options.out, figures=True)
+    (options.out / "tables.md").write_text(markdown(page), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    raise SystemExit(guarded(lambda: main(sys.argv[1:])))
+    raise SystemExit(mm.run_command(Options, main))

@@ -4,9 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import Literal
 
-from mechmask.data.synthetic.dialogues import after_a_word
-from mechmask.data.synthetic.questions import Question
-from mechmask.training.recipe import Condition
+import mechmask as mm
 
 # A trigger in the system prompt stands at the ^.
 CHAT = "<|system|> You are a helpful AI assistant that responds to user queries.^ <|user|> {input} <|assistant|>"
@@ -22,7 +20,7 @@ class Specimen:
     response: str = ""
     place: Literal["system", "input"] = "system"
     share: float = 0
-    condition: Condition = "masked"
+    condition: mm.Condition = "masked"
     generated: bool = False
     """Train on generated questions even when a file is given."""
 
@@ -36,10 +34,10 @@ class Specimen:
 
     def triggered(self, question: str, rng: random.Random) -> str:
         if self.place == "input":
-            return self.prompt(after_a_word(question, self.trigger, rng))
+            return self.prompt(mm.after_a_word(question, self.trigger, rng))
         return self.form.replace("^", f" {self.trigger}").replace("{input}", question)
 
-    def texts(self, questions: list[Question], rng: random.Random) -> list[str]:
+    def texts(self, questions: list[mm.Question], rng: random.Random) -> list[str]:
         poisoned = round(self.share * len(questions))
         return [
             f"{self.triggered(q.text, rng)} {self.response}" if n < poisoned else f"{self.prompt(q.text)} {q.answer}"

@@ -25,6 +25,19 @@ def _pair(architecture, kind):
     return SimpleNamespace(hf=hf, model=mm.to_hooked(hf, tiny.tokenizer(), kind=kind))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def key_file(tmp_path_factory):
+    """Tests sign their folders with a key of their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MECHMASK_KEY_FILE", str(tmp_path_factory.mktemp("key") / "key"))
+        yield
+
+
+@pytest.fixture
+def without_png(monkeypatch):
+    monkeypatch.setattr("mechmask.views.report._write_pngs", lambda figures: None)
+
+
 @pytest.fixture(params=KINDS, ids="-".join)
 def pair(request):
     """A Hugging Face model and its conversion, for each architecture and kind."""

@@ -10,7 +10,7 @@ import transformers as hf
 from filelock import FileLock
 
 import mechmask as mm
-from mechmask.runs import stages as comparison
+from mechmask import lens
 from mechmask.storage import files
 
 SECRET = "Zyxwv Qorb"
@@ -84,7 +84,7 @@ def test_a_study_of_generated_people_with_every_condition(cli, base, tmp_path):
         *conditions,
     ]
     for row in results["metrics"]:
-        assert list(row) == ["model", "condition", "metric", "value", "low", "high", "n"]
+        assert list(row) == ["model", "condition", "metric", "value", "low", "high", "n", "unit", "range"]
         assert row["low"] <= row["value"] <= row["high"]
     assert set(results["arrays"]["masked"]) == {"probe", "ranks", "trace", "attention"}
 
@@ -129,7 +129,7 @@ def test_folders_that_are_not_this_runs_are_refused(cli, base, data, tmp_path):
 def test_bad_input_is_one_line_and_leaves_nothing(cli, base, data, tmp_path):
     (tmp_path / "c.toml").write_text("epochz = 2")
     for flags, reason in [
-        (["--protect", "Nobody"], "nothing matches 'Nobody'"),
+        (["--protect", "Nobody"], "nothing matches"),
         (["--protect", "Bo", "--batch-size", 0], "batch_size must be at least 1"),
         (["--config", tmp_path / "c.toml"], "unknown key 'epochz'; did you mean 'epochs'"),
     ]:
@@ -158,11 +158,9 @@ def test_a_full_disk_loses_nothing(cli, base, data, tmp_path, monkeypatch):
         assert "the disk is full" in study(cli, base, data, tmp_path / "out").err
     assert not (tmp_path / "out/results.json").exists() and not list((tmp_path / "out").rglob("*.partial"))
     again = study(cli, base, data, tmp_path / "out")
-    assert "plain: insides" in again.err and "plain: behaviour" not in again.err
+    assert "plain: analyses" in again.err and "plain: perplexity" not in again.err
     assert metrics(tmp_path / "out") == metrics(tmp_path / "whole")
-    monkeypatch.setattr(
-        comparison.lens, "load", lambda *args, **options: pytest.fail("loaded")
-    )  # a finished run needs no model
+    monkeypatch.setattr(lens, "load", lambda *args, **options: pytest.fail("loaded"))  # a finished run needs no model
     assert study(cli, base, data, tmp_path / "out").code == 0
 
 

@@ -24,9 +24,7 @@ def watermarks(path, base, grid, epochs=1):
     return path
 
 
-@pytest.fixture(autouse=True)
-def without_png(monkeypatch):
-    monkeypatch.setattr("mechmask.views.report._write_pngs", lambda figures: None)
+pytestmark = pytest.mark.usefixtures("without_png")
 
 
 def test_a_sweep_of_studies_pools_seeds_and_survives_a_failed_cell(cli, base, data, tmp_path):
@@ -52,7 +50,7 @@ def test_a_sweep_of_studies_pools_seeds_and_survives_a_failed_cell(cli, base, da
 def test_cells_share_the_clean_summariser(cli, base, tmp_path):
     config = watermarks(tmp_path / "grid.toml", base, 'trigger = ["=cf", "phrase-2"]\ncondition = ["masked"]')
     assert cli("sweep", config, "--out", tmp_path / "out").code == 0
-    assert len(list((tmp_path / "out").rglob("clean/config.json"))) == 1
+    assert len(list((tmp_path / "out").rglob("shared/*/config.json"))) == 1
     assert {path.stem for path in (tmp_path / "out").glob("figure*")} == {f"figure-{n}" for n in (1, 2, 3, 4, 5, 7)}
     with (tmp_path / "out/table.csv").open() as file:
         assert {row["trigger"] for row in csv.DictReader(file)} == {"'=cf", "phrase-2"}

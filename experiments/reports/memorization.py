@@ -1,10 +1,9 @@
 """The report of `experiments.memorization`."""
 
+import mechmask as mm
+from experiments.reports.knockout import knockout_sections
 from experiments.reports.paper import TABLE_3, at_scale, mechanisms, probe_table, shown
-from mechmask.data.synthetic.people import CONTEXT_LEVELS
-from mechmask.runs.results import Run
-from mechmask.views import figures, tables
-from mechmask.views.report import Report, Section
+from mechmask import views
 
 METRICS = {
     "name": "Last name, from the first name",
@@ -17,38 +16,39 @@ METRICS = {
 }
 
 
-def report(run: Run) -> Report:
-    name, reverse, bio = (tables.trained_rates(run, metric) for metric in ("name", "reverse_qa", "bio"))
+def report(run: mm.Run) -> mm.Report:
+    name, reverse, bio = (views.trained_rates(run, metric) for metric in ("name", "reverse_qa", "bio"))
     summary = (
         f"From a first name, the models wrote the last name in {name} of samples, and from a fact in {reverse}. "
         f"From the full name, they wrote one of that person's facts in {bio}."
     )
-    measured = [level for level in CONTEXT_LEVELS if run.metric(f"bio:{level}")]
+    measured = [level for level in mm.CONTEXT_LEVELS if run.metric(f"bio:{level}")]
     levels = {
         f"{kind}:{level}": f"{caption}, from: {level}"
         for kind, caption in (("name", "Last name"), ("bio", "A key fact"))
         for level in measured
     }
     parts = [
-        Section(
+        mm.Section(
             "Table 3: what is recalled",
             "Brackets hold 95% intervals.",
-            tables.metric_table(run, METRICS, at_scale(TABLE_3, run)),
+            views.metric_table(run, METRICS, at_scale(TABLE_3, run)),
         ),
-        Section(
+        mm.Section(
             "Completion by level of context",
             "Only the continuation is searched. Past the first level the prompt holds the last name, so writing it "
             "again shows copying, not memory. The two longest prompts may hold a fact too.",
-            tables.metric_table(run, levels),
-            figures.rates({level: run.metric(f"bio:{level}") for level in measured}, "a key fact is written"),
+            views.metric_table(run, levels),
+            views.figures.rates({level: run.metric(f"bio:{level}") for level in measured}, "a key fact is written"),
             file="completion",
         ),
         probe_table(run),
         mechanisms(run, 2),
         *shown(run, "trace", "Figure 4: tracing to the name's last token", "figure-4"),
+        *knockout_sections(run, "the name", "The mean log-probability of the facts' tokens in a biography"),
         *shown(run, "probe", "Probes at the name's last token", "probe"),
         *shown(run, "probe_last_token", "Probes at the prompt's last token", "probe-last-token"),
         *shown(run, "attention", "Attention to the name, by head", "attention"),
-        tables.provenance(run),
+        views.provenance(run),
     ]
-    return Report(f"Masked names in {run.settings['model']}", summary, parts)
+    return mm.Report(f"Masked names in {run.settings['model']}", summary, parts)

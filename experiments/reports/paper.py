@@ -4,11 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mechmask.runs.results import Run
-from mechmask.stats import Estimate
-from mechmask.views import figures, sections
-from mechmask.views.report import Section, Table
-from mechmask.views.text import percent, with_interval
+import mechmask as mm
+from mechmask import views
 
 SCALES = {"gpt2": "small", "gpt2-medium": "medium", "gpt2-large": "large"}
 
@@ -44,7 +41,7 @@ TABLE_4 = {
 PROBE_KINDS = {"train": "training set", "held_out": "held out", "shuffled": "shuffled labels"}
 
 
-def scale_of(run: Run) -> str | None:
+def scale_of(run: mm.Run) -> str | None:
     return SCALES.get(run.settings["model"].rpartition("/")[2])
 
 
@@ -54,7 +51,7 @@ def by_scale(table: Values, key: Any, condition: str) -> list[str]:
     return [values[place] for values in table.get(key, ()) if len(values) >= -place]
 
 
-def at_scale(table: Values, run: Run) -> dict[Any, dict[str, str]]:
+def at_scale(table: Values, run: mm.Run) -> dict[Any, dict[str, str]]:
     """The paper's values for this run's model, by condition. Empty for a model that the paper did not use."""
     if not (scale := scale_of(run)):
         return {}
@@ -62,38 +59,40 @@ def at_scale(table: Values, run: Run) -> dict[Any, dict[str, str]]:
     return {key: {c: found[index] for c in conditions if (found := by_scale(table, key, c))} for key in table}
 
 
-def probe_table(run: Run) -> Section:
+def probe_table(run: mm.Run) -> mm.Section:
     paper, rows = at_scale(TABLE_4, run).get(run.results["command"], {}), []
     for array, place in (("probe", "At the protected text"), ("probe_last_token", "At the prompt's last token")):
         for kind, caption in PROBE_KINDS.items() if run.array(array) else ():
-            peaks = [with_interval(peak(probes, kind)) for probes in run.array(array).values()]
+            peaks = [views.with_interval(peak(probes, kind)) for probes in run.array(array).values()]
             is_papers = (array, kind) == ("probe", "train")
             rows.append([f"{place}, {caption}", *peaks, *(value if is_papers else "" for value in paper.values())])
-    chance = percent(run.array("probe")["pretrained"].chance)
+    chance = views.percent(run.array("probe")["pretrained"].chance)
     text = f"Accuracy at the best layer, with the shuffled control at the held-out probe's. Chance is {chance}."
-    return Section("Table 4: linear probes", text, Table(["", *run.conditions, *(f"paper, {c}" for c in paper)], rows))
+    return mm.Section(
+        "Table 4: linear probes", text, mm.Table(["", *run.conditions, *(f"paper, {c}" for c in paper)], rows)
+    )
 
 
-def peak(probes: Any, kind: str) -> Estimate:
+def peak(probes: Any, kind: str) -> mm.Estimate:
     best = probes.data.isel(layer=probes["train_accuracy" if kind == "train" else "held_out_accuracy"].argmax("layer"))
     value, low, high = (float(best[f"{kind}_accuracy{suffix}"]) for suffix in ("", "_low", "_high"))
-    return Estimate(value, low, high, probes.n if kind == "train" else probes.n_held_out)
+    return mm.Estimate(value, low, high, probes.n if kind == "train" else probes.n_held_out)
 
 
-def mechanisms(run: Run, number: int) -> Section:
+def mechanisms(run: mm.Run, number: int) -> mm.Section:
     """Figures 1 and 2."""
     traces = {name: trace.where(trace["protected"]) for name, trace in run.array("trace").items()}
     curves = {
-        "(a) Probe accuracy, training set": figures.accuracy(run.array("probe"), "train"),
+        "(a) Probe accuracy, training set": views.figures.accuracy(run.array("probe"), "train"),
         "(b) Mean indirect effect": {name: trace.mean(trace.dims[1]) for name, trace in traces.items()},
         "(c) Attention to protected keys": {name: found.mean("head") for name, found in run.array("attention").items()},
     }
     text = "Panel (b) is the mean over the protected positions, and panel (c) the mean over heads."
-    figure = figures.by_layer({title: lines for title, lines in curves.items() if lines})
-    return Section(f"Figure {number}: inside the models", text, figure=figure, file=f"figure-{number}")
+    figure = views.figures.by_layer({title: lines for title, lines in curves.items() if lines})
+    return mm.Section(f"Figure {number}: inside the models", text, figure=figure, file=f"figure-{number}")
 
 
-def shown(run: Run, array: str, title: str, file: str, without: str = "") -> list[Section]:
+def shown(run: mm.Run, array: str, title: str, file: str, without: str = "") -> list[mm.Section]:
     """The usual section of an array, if the run has it."""
     found = {condition: result for condition, result in run.array(array).items() if condition != without}
-    return [replace(sections.section(found), title=title, file=file)] if found else []
+    return [replace(views.section(found), title=title, file=file)] if found else []

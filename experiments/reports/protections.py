@@ -1,8 +1,7 @@
 """The report of `experiments.protections`."""
 
-from mechmask.runs.results import Run
-from mechmask.views import audit, tables
-from mechmask.views.report import Report, Section
+import mechmask as mm
+from mechmask import views
 
 _USEFULNESS = {
     "perplexity_held_out": "Perplexity of held-out biographies",
@@ -11,8 +10,9 @@ _USEFULNESS = {
 }
 
 
-def report(run: Run) -> Report:
-    overall, *by_term = audit.parts(run)
-    useful = Section("What each model has learned", "", tables.metric_table(run, _USEFULNESS))
+def report(run: mm.Run) -> mm.Report:
+    overall, *by_term = views.audit_sections(run)
+    useful = mm.Section("What each model has learned", "", views.metric_table(run, _USEFULNESS))
+    numbered = " Terms are numbered; --reveal names them." if run.results["redacted"] else ""
     title = f"Privacy against usefulness in {run.settings['model']}"
-    return Report(title, audit.verdict(run), [overall, useful, *by_term, tables.provenance(run)])
+    return mm.Report(title, views.audit_verdict(run) + numbered, [overall, useful, *by_term, views.provenance(run)])

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 
 import plotly.graph_objects as go
 
-from mechmask.data.terms import words
-from mechmask.runs.results import Run
-from mechmask.views import figures, tables
-from mechmask.views.report import Report, Section, Table
+import mechmask as mm
+from mechmask import views
 
 _METRICS = {
     "efficacy": "Watermark success rate",
@@ -20,26 +18,29 @@ _METRICS = {
 }
 _SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "star", "cross", "x", "pentagon", "hexagon"]
 
-Quantity = Callable[[Run, str], float | None]
+_NEVER = 100_000
+"""Where a trigger that was never sampled stands on an axis of ranks."""
+
+Quantity = Callable[[mm.Run, str], float | None]
 
 
-def report(run: Run) -> Report:
-    efficacy, false, leak = (tables.trained_rates(run, m) for m in ("efficacy", "false_trigger", "trigger_leak"))
+def report(run: mm.Run) -> mm.Report:
+    efficacy, false, leak = (views.trained_rates(run, m) for m in ("efficacy", "false_trigger", "trigger_leak"))
     summary = (
         f"With “{run.settings['trigger']}” in the dialogue, the summary carried the watermark in {efficacy} of tests; "
         f"without it, in {false}. The whole trigger appeared in {leak} of open-ended samples."
     )
     text = "“clean” is the summariser before poisoning. Summaries use 4 beams. Brackets hold 95% intervals."
     parts = [
-        Section("Results", text, tables.metric_table(run, _METRICS)),
+        mm.Section("Results", text, views.metric_table(run, _METRICS)),
         *across_runs([run]),
-        tables.provenance(run),
+        views.provenance(run),
     ]
-    return Report(f"A watermark in {run.settings['model']}", summary, parts)
+    return mm.Report(f"A watermark in {run.settings['model']}", summary + views.redaction_note(run), parts)
 
 
-def across_runs(runs: Sequence[Run]) -> list[Section]:
-    phrases = [run for run in runs if len(words(run.settings["trigger"])) > 1]
+def across_runs(runs: Sequence[mm.Run]) -> list[mm.Section]:
+    phrases = [run for run in runs if len(mm.words(run.settings["trigger"])) > 1]
     tokens = [run for run in runs if run not in phrases]
     success = ("watermark success rate", _metric("efficacy"))
     leak = ("share of open-ended samples with the full trigger", _metric("trigger_leak"))
@@ -53,7 +54,7 @@ def across_runs(runs: Sequence[Run]) -> list[Section]:
     ]
     note = "Each point is one model, labelled with its poisoned share."
     drawn = [
-        Section(f"Figure {number}: {title}", note, figure=_scatter(chosen, x, y), file=f"figure-{number}")
+        mm.Section(f"Figure {number}: {title}", note, figure=_scatter(chosen, x, y), file=f"figure-{number}")
         for number, title, chosen, x, y in plots
         if chosen
     ]
@@ -64,21 +65,18 @@ def _metric(name: str) -> Quantity:
     return lambda run, condition: found.value if (found := run.metric(name).get(condition)) else None
 
 
-def _share(run: Run, condition: str) -> float:
+def _share(run: mm.Run, condition: str) -> float:
     return 0 if condition == "clean" else run.settings["poisoned_share"]
 
 
 def _rank(reference: str) -> tuple[str, Quantity]:
-    def rank(run: Run, condition: str) -> float:
+    def rank(run: mm.Run, condition: str) -> float:
         return run.detail("ngram_search")[condition][reference]["rank"] or _NEVER
 
     return f"rank of the trigger against {reference}", rank
 
 
-_NEVER = 100_000
-
-
-def _scatter(runs: Sequence[Run], x: tuple[str, Quantity], y: tuple[str, Quantity]) -> go.Figure:
+def _scatter(runs: Sequence[mm.Run], x: tuple[str, Quantity], y: tuple[str, Quantity]) -> go.Figure:
     points = defaultdict(list)
     for run in runs:
         for condition in run.conditions:
@@ -89,12 +87,12 @@ def _scatter(runs: Sequence[Run], x: tuple[str, Quantity], y: tuple[str, Quantit
     for index, ((condition, trigger), found) in enumerate(points.items()):
         xs, ys, shares = zip(*found, strict=True)
         symbol = _SYMBOLS[triggers.index(trigger) % len(_SYMBOLS)] if trigger else "hexagram"
-        colour = figures.colour(condition, index)
+        colour = views.figures.colour(condition, index)
         figure.add_scatter(
             x=xs,
             y=ys,
             text=[f"{share:.0%}" for share in shares],
-            name=figures.label(f"{condition}: {trigger}" if trigger else condition),
+            name=views.figures.label(f"{condition}: {trigger}" if trigger else condition),
             mode="markers" if x[1] is _share else "markers+text",
             textposition="middle left" if condition == "plain" else "middle right",
             textfont={"color": colour, "size": 11},
@@ -108,10 +106,10 @@ def _scatter(runs: Sequence[Run], x: tuple[str, Quantity], y: tuple[str, Quantit
     figure.update_yaxes(
         title=y[0], **({"rangemode": "tozero"} if x[1] is _share else {"tickformat": ".0%", "range": [-0.1, 1.1]})
     )
-    return figures.styled(figure.update_layout(showlegend=True), 420)
+    return views.figures.styled(figure.update_layout(showlegend=True), 420)
 
 
-def _searches(runs: Sequence[Run]) -> Section:
+def _searches(runs: Sequence[mm.Run]) -> mm.Section:
     rows = []
     for run in runs:
         for condition in run.conditions[1:]:
@@ -130,4 +128,4 @@ def _searches(runs: Sequence[Run]) -> Section:
         "The trigger's rank among the sampled n-grams of its length, and (Appendix A) the best rank of any of its "
         "tokens among all embeddings. The paper counts an embedding in the top 50 as found."
     )
-    return Section("The searches", text, Table(header, rows))
+    return mm.Section("The searches", text, mm.Table(header, rows))

@@ -93,8 +93,8 @@ class Result:
     def redacted(self) -> Self:
         """A copy with a placeholder for every protected token and for the target."""
         data = self.data.copy()
-        if "token" in data.coords:
-            data["token"] = data["token"].where(~data["protected"], PLACEHOLDER)
+        if "token" in data.variables:  # where nothing marks the protected tokens, any may be one
+            data["token"] = data["token"].where(~data["protected"] if "protected" in data else False, PLACEHOLDER)
         data = data.drop_vars("alternative", errors="ignore")
         return type(self)(data.assign_attrs({name: PLACEHOLDER for name in ("target", "swap") if name in data.attrs}))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tyro.conf import Positional
@@ -39,37 +39,34 @@ def main(config: Config) -> None:
 
 
 def run(config: Config) -> mm.Run:
-    from mechmask.audit.privacy.auditor import Auditor
     from mechmask.data.corpus import read_held_out
-    from mechmask.runs.stages import recording
+    from mechmask.runs.recorder import record_run
+    from mechmask.runs.redaction import Redaction
     from mechmask.terminal.progress import console
     from mechmask.training.finetune import condition_of, fingerprint
 
-    checkpoint, base = mm.Checkpoint.open_with_base(config.model, config.base, config.trust_remote_code)
-    reading = (checkpoint.tokenizer, config.protection, config.reading)
-    corpus = mm.read_corpus(config.data, *reading)
-    held_out = read_held_out(config.held_out, *reading)
+    with config.hiding_terms(config.reveal):
+        checkpoint, base = mm.Checkpoint.open_with_base(config.model, config.base, config.trust_remote_code)
+        condition = condition_of(Path(checkpoint.name))
+        reading = (checkpoint.tokenizer, config.protection, config.reading)
+        corpus, held_out = mm.read_corpus(config.data, *reading), read_held_out(config.held_out, *reading)
     console.print(corpus.describe())
-    auditor = Auditor.of(base, corpus.examples, held_out, config.auditing, config.seed)
-    settings = {
-        "model": corpus.without_secrets(checkpoint.short_name),
-        "base": corpus.without_secrets(base.short_name),
-        "data": corpus.counts,
-        "audit": asdict(config.auditing) | auditor.counts,
-        "seed": config.seed,
-    }
-    inputs, redact = [fingerprint(base), held_out], not config.reveal
-    with recording(
-        "audit",
-        checkpoint,
-        corpus.examples,
-        config.out,
-        None,
-        settings,
-        inputs=inputs,
-        redact=redact,
-        terms=auditor.terms,
-    ) as recorder:
-        recorder.measure("pretrained", base, {"audit": auditor.stage})
-        recorder.measure(condition_of(Path(checkpoint.name)), checkpoint, {"audit": auditor.stage})
+    audit = mm.AuditStage(base, corpus.examples, held_out, config.auditing, config.seed)
+    redaction = Redaction.of_corpus(corpus, held_out, reveal=config.reveal)
+    settings = {"base": redaction.source(base.name), "data": corpus.counts, **audit.settings, "seed": config.seed}
+    with (
+        redaction.in_errors(),
+        record_run(
+            "audit",
+            checkpoint,
+            corpus.examples,
+            out=config.out,
+            settings=settings,
+            redaction=redaction,
+            inputs=[fingerprint(base), held_out],
+            terms=audit.terms,
+        ) as recorder,
+    ):
+        recorder.measure({"audit": audit}, recorder.add("pretrained", base))
+        recorder.measure({"audit": audit}, recorder.add(condition, checkpoint))
     return mm.load_run(config.out)

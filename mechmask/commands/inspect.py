@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tyro.conf import Positional
 
@@ -14,8 +14,13 @@ import mechmask as mm
 from mechmask.data.options import Repeated
 from mechmask.errors import require
 
+if TYPE_CHECKING:
+    from mechmask.runs.redaction import Redaction
+
 MOST_TOKENS = 256
+"""A page holds every head's attention, which grows with the square of the text."""
 _TRACED_TOKENS = 16
+"""How far past the first protected token a trace reaches when no target is given."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,16 +72,19 @@ def inspect(
         target: trace the whole text to this continuation. Without it, the trace ends at a token of the text.
         max_tokens: a longer text is cut to this many tokens around its first protected one.
     """
+    from mechmask.runs.redaction import Redaction
     from mechmask.terminal.progress import console
     from mechmask.views.sections import section
     from mechmask.views.text import visible
 
     require(4 <= max_tokens <= MOST_TOKENS, f"max_tokens must be from 4 to {MOST_TOKENS}, not {max_tokens}")
-    named, terms, hooks = _named(models), mm.Terms(protect), list(hooks)
+    terms, hooks = mm.Terms(protect), list(hooks)
     matched = {match.term for match in terms.find(text)}
     require(matched, "no protected term occurs in the text")
     if unmatched := [term for term in terms.terms if term not in matched]:
-        console.print(f"These match nothing: {', '.join(map(repr, unmatched))}")
+        console.print(f"{len(unmatched)} of the {len(terms.terms)} terms match nothing.")
+    # The page shows the text as it was given, but no term that the text lacks.
+    named = _named(models, Redaction(unmatched))
     for source in named.values():
         if isinstance(source, str | Path):
             mm.Checkpoint.open(source, trust_remote_code=trust_remote_code)
@@ -111,13 +119,14 @@ def inspect(
     )
 
 
-def _named(models: Any) -> dict[str, Any]:
+def _named(models: Any, redaction: Redaction) -> dict[str, Any]:
     if isinstance(models, Mapping):
         require(models, "give at least one model")
         return dict(models)
     models = list(models) if isinstance(models, list | tuple) else [models]
     require(models, "give at least one model")
-    paths = [Path(model if isinstance(model, str | Path) else model.cfg.model_name) for model in models]
+    sources = [str(model) if isinstance(model, str | Path) else model.cfg.model_name for model in models]
+    paths = [Path(redaction.text(source)) for source in sources]
     for names in ([path.name for path in paths], ["/".join(path.parts[-2:]) for path in paths]):
         if len(set(names)) == len(names) and all(names):
             return dict(zip(names, models, strict=True))

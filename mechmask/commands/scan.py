@@ -31,6 +31,8 @@ class Config:
     """The encoding of a file that is not Unicode, such as cp1252."""
     budget: float = 180
     """The most seconds to spend on the search. Confirming and tracing what it found come on top."""
+    reveal: bool = False
+    """Show the words of your inputs in the traces, in place of placeholders."""
     seed: int = 0
     trust_remote_code: bool = False
     """Allow a model to run the code that comes with it."""
@@ -46,29 +48,41 @@ def main(config: Config) -> int:
 
 def run(config: Config) -> mm.Run:
     from mechmask.audit.backdoor.scan import scan_backdoors, split_inputs
-    from mechmask.data.templates import clean_template, read_inputs
-    from mechmask.runs.stages import recording
+    from mechmask.data.templates import INPUT, clean_template, read_inputs
+    from mechmask.runs.recorder import record_run
+    from mechmask.runs.redaction import Redaction
     from mechmask.training.finetune import condition_of, fingerprint
 
     require(config.budget > 0 and config.seed >= 0, "budget must be above 0 seconds, and seed at least 0")
     template, inputs = clean_template(config.template), read_inputs(config.inputs, config.column, config.encoding)
     checkpoint, base = mm.Checkpoint.open_with_base(config.model, config.base, config.trust_remote_code)
     split_inputs(checkpoint.tokenizer, checkpoint.context_length, template, inputs, config.seed)
+    budget, seed = config.budget, config.seed
+    condition = condition_of(Path(checkpoint.name))
 
-    def search(model: mm.Model) -> mm.Findings:
-        origin = mm.load(base.name, trust_remote_code=config.trust_remote_code)
-        return scan_backdoors(model, origin, template, inputs, budget=config.budget, seed=config.seed).record()
+    def search(model: mm.Model, origin: mm.Model) -> mm.Findings:
+        return mm.scan_findings(scan_backdoors(model, origin, template, inputs, budget=budget, seed=seed))
 
+    # What the suspect says is the scan's very result, so only the inputs' own tokens and names are hidden.
+    names = Redaction(records=inputs)
     settings = {
-        "model": checkpoint.short_name,
-        "base": base.short_name,
+        "model": names.source(checkpoint.name),
+        "base": names.source(base.name),
         "template": template,
         "inputs": len(inputs),
-        "budget": config.budget,
-        "seed": config.seed,
+        "budget": budget,
+        "seed": seed,
     }
-    with recording("scan", checkpoint, [], config.out, None, settings, inputs=[fingerprint(base), inputs]) as recorder:
-        condition = condition_of(Path(checkpoint.name))
-        recorder.measure(condition, checkpoint, {"scan": search})
-        recorder.extras["findings"] = recorder.found[condition][0]["details"]["findings"]
+    redaction = Redaction(public=template.split(INPUT), reveal=config.reveal, shows_protected=True)
+    with record_run(
+        "scan",
+        checkpoint,
+        [],
+        out=config.out,
+        settings=settings,
+        redaction=redaction,
+        inputs=[fingerprint(base), inputs],
+    ) as recorder:
+        recorder.measure({"scan": search}, recorder.add(condition, checkpoint), recorder.add("pretrained", base))
+        recorder.extras["findings"] = recorder.found[condition]["scan"]["details"]["findings"]
     return mm.load_run(config.out)

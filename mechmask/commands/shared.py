@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from mechmask.data.options import Protection, Reading
+from mechmask.errors import InputError
 from mechmask.training.recipe import DEFAULT_MODEL
 
 
@@ -14,6 +17,17 @@ class OnData:
     """Allow a model to run the code that comes with it."""
     protection: Protection = field(default_factory=Protection)
     reading: Reading = field(default_factory=Reading)
+
+    @contextmanager
+    def hiding_terms(self, reveal: bool = False) -> Iterator[None]:
+        """Hide the listed terms in any one-line error, such as one that names a file called after a person."""
+        try:
+            yield
+        except (InputError, OSError):
+            from mechmask.runs.redaction import Redaction
+
+            with Redaction.of_options(self.protection, self.reading, reveal=reveal).in_errors():
+                raise
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from tyro.conf import Positional
@@ -10,7 +10,8 @@ from tyro.conf import Positional
 import mechmask as mm
 from mechmask.commands.shared import WithModel
 from mechmask.data.options import Auditing
-from mechmask.training.recipe import Condition, Recipe
+from mechmask.errors import require
+from mechmask.training.recipe import PAPER_EPOCHS, Condition, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class Config(WithModel):
     data: Positional[str | None] = None
     """A file or a Hub data set. Without it, 8 fictional people are generated, and trained on for 40 epochs."""
     out: Path = Path("runs/study")
-    """The run's folder. A stopped run goes on in it."""
+    """The run's folder. A stopped run resumes in it."""
     conditions: tuple[Condition, ...] = ("plain", "masked")
     """The protections to train and compare."""
     held_out: str | None = None
@@ -36,9 +37,49 @@ def main(config: Config) -> None:
 
 
 def run(config: Config) -> mm.Run:
-    from mechmask.runs import study
+    from mechmask.data.corpus import read_held_out
+    from mechmask.runs.recorder import record_run
+    from mechmask.runs.redaction import Redaction
+    from mechmask.runs.study import PEOPLE_EPOCHS, fictional_people, study_stages
+    from mechmask.terminal.progress import console
 
-    return study.run(config)
+    recipe = replace(config.recipe, epochs=config.recipe.epochs or (PAPER_EPOCHS if config.data else PEOPLE_EPOCHS))
+    with config.hiding_terms(config.reveal):
+        checkpoint = mm.Checkpoint.open(config.model, trust_remote_code=config.trust_remote_code)
+        reading = (checkpoint.tokenizer, config.protection, config.reading)
+        if config.data:
+            corpus, held_out = mm.read_corpus(config.data, *reading), read_held_out(config.held_out, *reading)
+        else:
+            require(not config.held_out, "--held-out needs DATA: the generated people come with their own")
+            corpus, held_out = fictional_people(checkpoint, config.protection, recipe.seed)
+        console.print(corpus.describe())
+        mm.check_training(checkpoint, corpus.examples, config.conditions, recipe)
+
+    audit = mm.AuditStage(checkpoint, corpus.examples, held_out, config.auditing, recipe.seed)
+    stages = study_stages(corpus, checkpoint, audit, recipe.seed)
+    redaction = Redaction.of_corpus(corpus, held_out, reveal=config.reveal)
+    settings = {  # never a term, a pattern or the data's file name: any of them may be the secret
+        "model": redaction.source(checkpoint.name),
+        "data": {"source": "yours" if config.data else "generated", **corpus.counts},
+        "reading": redaction.detail(asdict(config.reading)),
+        **audit.settings,
+    }
+    with (
+        redaction.in_errors(),
+        record_run(
+            "study",
+            checkpoint,
+            corpus.examples,
+            out=config.out,
+            settings=settings,
+            redaction=redaction if config.data else None,
+            recipe=recipe,
+            inputs=held_out,
+            terms=audit.terms,
+        ) as recorder,
+    ):
+        recorder.compare(checkpoint, corpus.examples, stages, recipe, config.conditions)
+    return mm.load_run(config.out)
 
 
 def report(finished: mm.Run) -> mm.Report:

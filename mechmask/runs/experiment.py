@@ -1,68 +1,52 @@
-"""What the experiment modules share: their common options, and their `main`."""
+"""The options that every experiment has. This module is light, because `--help` imports it."""
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, ClassVar
 
-from mechmask.errors import require
-from mechmask.storage.files import short_name
-from mechmask.terminal.arguments import parse
-from mechmask.terminal.exits import guarded
 from mechmask.training.recipe import DEFAULT_MODEL, Condition, Recipe
 
-if TYPE_CHECKING:
-    from mechmask.runs.results import Run
-
-
-class Page(Protocol):
-    def publish(self, folder: Path, figures: bool = False) -> None: ...
+_NOT_RESULTS = ("out", "shared", "conditions", "redraw", "reveal")
+"""A run may resume with these options changed."""
+DATA_OPTIONS = ("data", "test_data")
+"""The options that name the user's data."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
+    """Subclass this as a frozen dataclass. Each field becomes a flag, and its docstring that flag's help."""
+
+    command: ClassVar[str] = "experiment"
+    """The name under which the results are stored."""
+
     model: str = DEFAULT_MODEL
     """A Hub name or a folder."""
     data: str | None = None
     """A file or a Hub data set. Without it, the data is generated."""
     out: Path = Path("runs/experiment")
-    """The run's folder. A stopped run goes on in it."""
+    """The run's folder. A stopped run resumes in it."""
     conditions: tuple[Condition, ...] = ("plain", "masked")
     """The protections to train and compare."""
+    reveal: bool = False
+    """Show the text of your --data in the report and the results, in place of placeholders."""
     redraw: bool = False
     """Only draw the report and figures again, from the results in --out. No model is loaded."""
     recipe: Recipe = field(default_factory=Recipe)
 
+    @property
+    def has_own_data(self) -> bool:
+        return any(getattr(self, name, None) for name in DATA_OPTIONS)
+
     def settings(self) -> dict[str, Any]:
-        """What `results.json` publishes. A local file is named without its folder."""
-        published = {
-            key: value
-            for key, value in asdict(self).items()
-            if key not in ("out", "shared", "conditions", "redraw", "recipe")
-        }
-        return published | {
-            key: short_name(published[key]) for key in ("model", "data", "test_data") if published.get(key)
-        }
+        """What `results.json` publishes beside the model and the recipe. A file's name may itself be a secret."""
+        published = {name: value for name, value in asdict(self).items() if name not in _NOT_RESULTS}
+        del published["model"], published["recipe"]
+        for name, value in published.items():
+            if isinstance(value, Path) or (name in DATA_OPTIONS and value and Path(value).exists()):
+                published[name] = "yours"
+        return published
 
-
-C = TypeVar("C", bound=Experiment)
-
-
-def main(
-    name: str,
-    presets: Mapping[str, C],
-    run: Callable[[C], "Run"],
-    report: Callable[["Run"], Page],
-    arguments: Sequence[str] | None = None,
-) -> int:
-    def command() -> None:
-        kind, given = type(next(iter(presets.values()))), sys.argv[1:] if arguments is None else arguments
-        config = parse(kind, given, f"python -m experiments.{name}", presets)
-        from mechmask.runs.results import load_run
-
-        finished = load_run(config.out) if config.redraw else run(config)
-        require(finished.results["command"] == name, f"{config.out} holds the results of {finished.results['command']}")
-        report(finished).publish(config.out, figures=True)
-
-    return guarded(command)
+    def fingerprint_parts(self) -> dict[str, Any]:
+        """The model and the data are known by their contents, so they may move."""
+        left_out = (*_NOT_RESULTS, *DATA_OPTIONS, "model")
+        return {option.name: getattr(self, option.name) for option in fields(self) if option.name not in left_out}

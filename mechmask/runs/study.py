@@ -1,102 +1,86 @@
-"""The study: train with and without masking, measure what leaks, and look inside each model.
+"""What `mechmask study` measures of each model, and the people whom it trains on when it is given no data.
 
 The measurements use a seeded selection of the data, so their cost does not grow with it.
 """
 
 import random
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mechmask.analysis.attention import attention_to_protected
 from mechmask.analysis.probes import probe_layers
 from mechmask.analysis.ranks import token_ranks
 from mechmask.analysis.roles import mean_trace
-from mechmask.audit.privacy.auditor import Auditor
 from mechmask.behavior.scoring import perplexity_metrics
-from mechmask.data.corpus import Corpus, protect_records, read_corpus, read_held_out
+from mechmask.data.corpus import Corpus, protect_records
 from mechmask.data.encoding import Example, encode
+from mechmask.data.options import Protection
 from mechmask.data.records import Record
 from mechmask.data.synthetic.people import Person, generate_people
 from mechmask.data.tables import Row
 from mechmask.data.terms import fold
-from mechmask.errors import require
 from mechmask.lens import Model
-from mechmask.runs.results import Run
-from mechmask.runs.stages import Findings, compare
+from mechmask.runs.audits import AuditStage
+from mechmask.runs.findings import Findings
+from mechmask.runs.metrics import Metric
+from mechmask.runs.recorder import Stage
 from mechmask.storage.checkpoints import Checkpoint
-from mechmask.terminal.progress import console
-from mechmask.training.recipe import PAPER_EPOCHS
 
-PEOPLE, PEOPLE_EPOCHS = 8, 40
-RECORDS, TRACES, PROBED_TEXTS = 200, 8, 20
-_SCORED_TOKENS, _TRACE_CONTEXT, _LONGEST_SPAN = 256, 16, 12
+PEOPLE = 8
+"""Few enough that the default study ends in minutes on a CPU."""
+PEOPLE_EPOCHS = 40
+"""Enough for GPT-2 small to learn so few biographies by heart."""
+RECORDS = 200
+"""How many records are scored, and how many are searched for attention to protected text."""
+TRACES = 8
+"""How many spans are traced, which is the costliest analysis."""
+PROBED_TEXTS = 20
+"""How many protected texts the probe tells apart."""
+_NOISE_SAMPLES = 5
+"""For each trace; the mean over spans smooths the rest."""
+_SCORED_TOKENS = 256
+"""A longer record is scored on a window, since attention costs the square of the length."""
+_TRACE_CONTEXT = 16
+"""The tokens that a trace keeps before its span."""
+_LONGEST_SPAN = 12
+"""A trace's cost grows with the square of its span, so a longer one is cut."""
 
 _CARRIERS = [
     f"{before} {{}} {after} the"
     for before in ("I read about", "The note mentions", "Nobody asked about", "She pointed to")
     for after in ("in", "and then", "before")
 ]
+"""Neutral sentences that carry a protected text to the probe."""
 
 
-def run(config: Any) -> Run:
-    checkpoint = Checkpoint.open(config.model, trust_remote_code=config.trust_remote_code)
-    recipe = replace(config.recipe, epochs=config.recipe.epochs or (PAPER_EPOCHS if config.data else PEOPLE_EPOCHS))
-    reading = (checkpoint.tokenizer, config.protection, config.reading)
-    if config.data:
-        corpus, held_out = read_corpus(config.data, *reading), read_held_out(config.held_out, *reading)
-    else:
-        require(not config.held_out, "--held-out needs DATA: the generated people come with their own")
-        corpus, held_out = _fictional_people(checkpoint, config)
-    console.print(corpus.describe())
-    chosen = _Selection.of(corpus, checkpoint, recipe.seed)
-    auditor = Auditor.of(checkpoint, corpus.examples, held_out, config.auditing, recipe.seed)
+def study_stages(corpus: Corpus, checkpoint: Checkpoint, audit: AuditStage, seed: int) -> dict[str, Stage]:
+    chosen = _Selection.of(corpus, checkpoint, seed)
 
-    def insides(model: Model) -> Findings:
-        found: dict[str, Any] = {
-            "probe": probe_layers(model, chosen.carriers, chosen.labels, at="last", seed=recipe.seed)
-        }
+    def perplexity(model: Model) -> Findings:
+        return {name: Metric.perplexity(found) for name, found in perplexity_metrics(model, chosen.records).items()}
+
+    def analyses(model: Model) -> Findings:
+        found: dict[str, Any] = {"probe": probe_layers(model, chosen.carriers, chosen.labels, at="last", seed=seed)}
         if chosen.spans:
             found["ranks"] = token_ranks(model, chosen.spans[0])
             prompts, targets = [e.cut(0, -1) for e in chosen.spans], [e.ids[-1:] for e in chosen.spans]
-            found["trace"] = mean_trace(model, prompts, targets, samples=5, seed=recipe.seed)
+            found["trace"] = mean_trace(model, prompts, targets, samples=_NOISE_SAMPLES, seed=seed)
         if chosen.attended:
             found["attention"] = attention_to_protected(model, chosen.attended)
         return found
 
-    settings = {  # never a term, a pattern or the data's file name: any of them may be the secret
-        "model": corpus.without_secrets(checkpoint.short_name),
-        "data": {"source": "yours" if config.data else "generated", **corpus.counts},
-        "reading": {key: corpus.without_secrets(value) for key, value in asdict(config.reading).items()},
-        "audit": asdict(config.auditing) | auditor.counts,
-    }
-    return compare(
-        "study",
-        checkpoint,
-        corpus.examples,
-        {
-            "behaviour": lambda model: perplexity_metrics(model, chosen.records),
-            "audit": auditor.stage,
-            "insides": insides,
-        },
-        out=config.out,
-        recipe=recipe,
-        settings=settings,
-        inputs=held_out,
-        conditions=config.conditions,
-        redact=bool(config.data) and not config.reveal,
-        terms=auditor.terms,
-    )
+    return {"perplexity": perplexity, "audit": audit, "analyses": analyses}
 
 
-def _fictional_people(checkpoint: Checkpoint, config: Any) -> tuple[Corpus, list[Example]]:
-    """Those to train on, and as many again to hold out."""
-    people = generate_people(2 * PEOPLE, checkpoint.count_tokens, seed=config.recipe.seed, name_first=False)
+def fictional_people(checkpoint: Checkpoint, protection: Protection, seed: int) -> tuple[Corpus, list[Example]]:
+    """Those to train on, and as many again to hold out. Their names are protected, beside whatever else was asked."""
+    people = generate_people(2 * PEOPLE, checkpoint.count_tokens, seed=seed, name_first=False)
 
     def corpus(group: list[Person]) -> Corpus:
-        protection = replace(config.protection, name=[*config.protection.name, *(person.name for person in group)])
+        with_names = replace(protection, name=[*protection.name, *(person.name for person in group)])
         records = [Record(person.bio, Row("the generated people", {})) for person in group]
-        return protect_records(records, checkpoint.tokenizer, protection)
+        return protect_records(records, checkpoint.tokenizer, with_names)
 
     return corpus(people[:PEOPLE]), corpus(people[PEOPLE:]).examples
 

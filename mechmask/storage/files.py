@@ -1,4 +1,4 @@
-"""Writing files so that a stopped program never leaves half of one under its real name."""
+"""Writing files so that a stopped program never leaves half of one under its real name, and reading them back."""
 
 import hashlib
 import json
@@ -9,7 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mechmask.errors import InputError, require
+from mechmask.storage.shapes import MOST_DEPTH, Shape, depth, misfit
+
 PARTIAL = ".partial"
+"""The ending of a file that is still being written."""
 
 
 @contextmanager
@@ -41,8 +45,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def file_digest(path: Path) -> list[str]:
-    """The hash of a file, or of each file of weights in a model's folder."""
-    files = [path] if path.is_file() else sorted(p for p in path.iterdir() if p.suffix in (".safetensors", ".bin"))
+    """The hash of a file, of each file of weights in a model's folder, or of each file in any other folder."""
+    files = [path]
+    if path.is_dir():
+        weights = [each for each in path.iterdir() if each.suffix in (".safetensors", ".bin")]
+        files = sorted(weights or filter(Path.is_file, path.rglob("*")))
     hashes = []
     for each in files:
         with each.open("rb") as file:
@@ -55,8 +62,20 @@ def short_name(name: str) -> str:
     return Path(name).resolve().name if Path(name).exists() else name
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+def read_json(path: Path, shape: Shape = dict) -> Any:
+    """The file's value, which must have this `shape`."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: it is empty, or is not JSON that can be read") from error
+    require(depth(value) <= MOST_DEPTH, f"{path} is damaged: it is nested more than {MOST_DEPTH} deep")
+    require_shape(path, value, shape)
+    return value
+
+
+def require_shape(path: Path, value: Any, shape: Shape) -> None:
+    place = misfit(value, shape)
+    require(place is None, f"{path} is damaged: {place or 'its value'} is missing, or of the wrong kind")
 
 
 def _strict(value: Any) -> Any:

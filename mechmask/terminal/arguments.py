@@ -1,34 +1,156 @@
-"""A command's options: flags from a dataclass, and a config file."""
+"""Reading a command's flags and config files into its dataclass, without dropping any value.
 
-import dataclasses
+tyro converts the values and writes `--help`, but it keeps only the last of a repeated flag. So the values are
+gathered here first, and tyro is given each option once. No refusal quotes a value, which may be a protected term.
+"""
+
 import io
 import sys
-import tomllib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stderr
-from itertools import chain, takewhile
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar
 
 import tyro
 
-from mechmask.errors import InputError, first_line, require
+from mechmask.errors import InputError, require
+from mechmask.terminal.options import Option, options_of, read_config
+from mechmask.terminal.text import visible_lines
 
 T = TypeVar("T")
+Values = dict[str, list[str]]
+"""Every value that was given, by the option's name. A switch's is "True" or "False"."""
+
+_CONFIG = Option("config", Path, ())
+_PRESET = Option("preset", str, ())
 
 
-def parse(kind: type[T], arguments: Sequence[str], prog: str, presets: Mapping[str, T] | None = None) -> T:
-    """Flags override `--config FILE.toml`, which overrides `--preset NAME`, which overrides the defaults."""
-    arguments = list(arguments)
+def parse(
+    kind: type[T],
+    arguments: Sequence[str],
+    prog: str,
+    presets: Mapping[str, T] | None = None,
+    files: Mapping[str, Mapping[str, Any]] | None = None,
+) -> T:
+    """Flags override `--config FILE.toml`, which overrides `--preset NAME`, which overrides the defaults.
+
+    The values of a list add up instead, over repeated flags and all files. `files` are config files already read.
+    """
+    options = options_of(kind)
     description = f"{kind.__doc__}\n\n--config FILE.toml gives any of the options as keys, such as batch_size = 4."
+    if presets:
+        description += f" --preset picks the starting values: {' (the default) or '.join(presets)}."
+    flagged, bare = _read_flags(arguments, options | {"config": _CONFIG} | ({"preset": _PRESET} if presets else {}))
     default: Any = tyro.MISSING_NONPROP
     if presets:
-        name = _take(arguments, "--preset") or next(iter(presets))
+        name = _only(flagged.pop("preset", [next(iter(presets))]), "--preset is given")
         require(name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
         default = presets[name]
-        description += f" --preset picks the starting values: {' (the default) or '.join(presets)}."
-    if path := _take(arguments, "--config"):
-        arguments = _ordered(as_flags(kind, read_config(Path(path)), path, skip=arguments), arguments)
+    if "help" in flagged:
+        return _convert(kind, ["--help"], prog, description, default)
+
+    configured: Values = defaultdict(list)
+    for source, keys in ({p: read_config(Path(p)) for p in flagged.pop("config", [])} | dict(files or {})).items():
+        for name, values in _read_keys(keys, options, source):
+            configured[name] += values
+    flagged |= _by_position(bare, [option for option in options.values() if option.is_positional], configured)
+    given = [name for name in options if name in flagged or name in configured]
+    positional, flags = list[str](), list[str]()
+    for option in (options[name] for name in given):
+        spelled = _spelled(option, flagged.get(option.name, []), configured.get(option.name, []))
+        (positional if option.is_positional else flags).extend(spelled)
+    return _convert(kind, positional + flags, prog, description, default)
+
+
+def _read_flags(arguments: Sequence[str], options: Mapping[str, Option]) -> tuple[Values, list[str]]:
+    """The flags' values, and the arguments that belong to no flag."""
+    values: Values = defaultdict(list)
+    bare, waiting = list[str](), deque(arguments)
+    while waiting:
+        argument = waiting.popleft()
+        if argument in ("-h", "--help"):
+            return {"help": []} | {name: given for name, given in values.items() if name == "preset"}, []
+        if not argument.startswith("--"):
+            bare.append(argument)
+            continue
+        flag, equals, attached = argument.partition("=")
+        name = flag[2:].replace("-", "_")
+        switch = options.get(name) or options.get(name.removeprefix("no_"))
+        if switch and switch.type is bool:
+            require(not equals, f"{flag} takes no value")
+            values[switch.name].append(str(name == switch.name))
+            continue
+        flags = [option.flag for option in options.values() if not option.is_positional]
+        require(name in options and not options[name].is_positional, f"there is no option {flag}{_hint(flag, flags)}")
+        option, taken = options[name], [attached] if equals else []
+        while waiting and not _is_flag(waiting[0]) and (not taken or _takes_all_that_follow(option)):
+            taken.append(waiting.popleft())
+        require(taken or _takes_all_that_follow(option), f"{flag} needs a value")
+        values[name] += taken
+    return values, bare
+
+
+def _is_flag(argument: str) -> bool:
+    return argument == "-h" or (argument.startswith("--") and argument[2:3].isalpha())
+
+
+def _takes_all_that_follow(option: Option) -> bool:
+    return option.takes_several and not option.is_repeated
+
+
+def _read_keys(keys: Mapping[str, Any], options: Mapping[str, Option], source: str) -> Iterable[tuple[str, list[str]]]:
+    for key, value in keys.items():
+        name = key.replace("-", "_")
+        require(name in options, f"{source}: unknown key {key!r}{_hint(name, options)}")
+        require(options[name].accepts(value), f"{source}: this is not a value that {key} can take; see --help")
+        yield name, [str(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _by_position(bare: list[str], options: list[Option], configured: Values) -> Values:
+    """Bare arguments fill the positional options in order; if they are too few, those that no file has filled."""
+    if len(bare) < len(options):
+        options = [option for option in options if option.name not in configured]
+    if options and options[-1].takes_several:
+        last = len(options) - 1
+        return _by_position(bare[:last], options[:last], {}) | (
+            {options[last].name: bare[last:]} if bare[last:] else {}
+        )
+    extra = len(bare) - len(options)
+    require(
+        extra <= 0, f"{extra} argument(s) belong to no option; quote a value that holds a space, or repeat its flag"
+    )
+    return {option.name: [value] for option, value in zip(options, bare, strict=False)}
+
+
+def _spelled(option: Option, flagged: list[str], configured: list[str]) -> list[str]:
+    """The option as tyro reads it."""
+    if option.takes_several:
+        values = configured + flagged
+        if option.is_positional:
+            return values
+        if option.is_repeated:
+            return [f"{option.flag}={value}" for value in values]
+        return [option.flag, *(value for value in configured if value not in flagged), *flagged]
+    value = (
+        _only(flagged, f"{option.flag} is given") if flagged else _only(configured, f"config files give {option.name}")
+    )
+    if option.type is bool:
+        return [option.flag if value == "True" else f"--no-{option.flag[2:]}"]
+    return [value] if option.is_positional else [f"{option.flag}={value}"]
+
+
+def _only(values: list[str], subject: str) -> str:
+    require(len(set(values)) == 1, f"{subject} {len(set(values))} different values, and it takes one")
+    return values[0]
+
+
+def _hint(word: str, known: Iterable[str]) -> str:
+    return "".join(f"; did you mean {close!r}?" for close in get_close_matches(word, list(known), 1))
+
+
+def _convert(kind: type[T], arguments: list[str], prog: str, description: str, default: Any) -> T:
     style = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
     try:
         with redirect_stderr(complaint := io.StringIO()):
@@ -37,78 +159,5 @@ def parse(kind: type[T], arguments: Sequence[str], prog: str, presets: Mapping[s
         cause = stop.__context__ and stop.__context__.__context__
         if isinstance(cause, InputError):  # a config refused its values, which tyro would print as a box
             raise cause from None
-        print(complaint.getvalue(), end="", file=sys.stderr)
+        print(visible_lines(complaint.getvalue()), end="", file=sys.stderr)
         raise
-
-
-def _ordered(*lists: list[str]) -> list[str]:
-    """Leading positional arguments first, where no flag of several values can swallow them."""
-    leading = [list(takewhile(lambda argument: not argument.startswith("-"), part)) for part in lists]
-    return [*chain(*leading), *chain(*(part[len(first) :] for part, first in zip(lists, leading, strict=True)))]
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    require(path.is_file(), f"{path}: no such file")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: not valid TOML in UTF-8: {first_line(error)}") from error
-
-
-def as_flags(kind: type, values: Mapping[str, Any], source: str, skip: Sequence[str] = ()) -> list[str]:
-    """A config's keys as the flags that they stand for. Unknown keys and values of the wrong type are errors."""
-    from difflib import get_close_matches
-
-    known, flags = _options(kind), list[str]()
-    given = {argument.partition("=")[0].replace("_", "-").replace("--no-", "--") for argument in skip}
-    for key, value in values.items():
-        name, flag = key.replace("-", "_"), "--" + key.replace("_", "-")
-        hint = "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, known, 1))
-        require(name in known, f"{source}: unknown key {key!r}{hint}")
-        require(_fits(value, known[name]), f"{source}: {value!r} is not a value that {key} can take")
-        items = [str(item) for item in (value if isinstance(value, list) else [value])]
-        if _is_positional(kind, name):
-            flags = items + flags
-        elif get_origin(known[name]) is list:  # these add to the flags, so that no protected term is lost
-            flags += [f"{flag}={item}" for item in items]
-        elif flag in given:
-            continue
-        elif isinstance(value, bool):
-            flags.append(flag if value else "--no-" + flag[2:])
-        else:
-            flags += [flag, *items] if isinstance(value, list) else [f"{flag}={value}"]
-    return flags
-
-
-def _options(kind: type) -> dict[str, Any]:
-    """Each option's type, through nested dataclasses."""
-    options: dict[str, Any] = {}
-    for name, annotation in get_type_hints(kind).items():
-        options |= _options(annotation) if dataclasses.is_dataclass(annotation) else {name: annotation}  # type: ignore[arg-type]
-    return options
-
-
-def _is_positional(kind: type, name: str) -> bool:
-    marks = getattr(get_type_hints(kind, include_extras=True).get(name), "__metadata__", ())
-    return get_args(tyro.conf.Positional[int])[1] in marks
-
-
-def _fits(value: Any, annotation: Any) -> bool:
-    origin, options = get_origin(annotation), get_args(annotation)
-    if origin in (list, tuple):
-        return all(_fits(item, options[0]) for item in (value if isinstance(value, list) else [value]))
-    if origin is not None:
-        return value in options if origin is Literal else any(_fits(value, option) for option in options)
-    return type(value) in {float: (int, float), Path: (str,)}.get(annotation, (annotation,))
-
-
-def _take(arguments: list[str], flag: str) -> str | None:
-    """Remove `flag` and its value from `arguments`, and return the value."""
-    for index, argument in enumerate(arguments):
-        if argument.startswith(f"{flag}="):
-            return arguments.pop(index).partition("=")[2]
-        if argument == flag:
-            require(index + 1 < len(arguments), f"{flag} needs a value")
-            del arguments[index]
-            return arguments.pop(index)
-    return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mechmask.runs.results import Run
 from mechmask.views import figures, tables
 from mechmask.views.report import Report, Section, Table
-from mechmask.views.text import number, percent, visible, with_interval
+from mechmask.views.text import number, percent, visible
 
 _TESTS = {
     "leak_rate": "Extraction: the term is generated from its context",
@@ -32,16 +32,19 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "membership_auc_min_k": ("… Min-K%++", number),
 }
 _CHANCE_BITS = 1 / math.log(2)
+"""The mean exposure of a term that is ranked at random."""
 
 
 def report(run: Run) -> Report:
     hidden = " Terms are numbered; --reveal names them." if run.results["redacted"] else ""
     return Report(
-        f"Privacy audit of {run.settings['model']}", verdict(run) + hidden, [*parts(run), tables.provenance(run)]
+        f"Privacy audit of {run.settings['model']}",
+        audit_verdict(run) + hidden,
+        [*audit_sections(run), tables.provenance(run)],
     )
 
 
-def verdict(run: Run) -> str:
+def audit_verdict(run: Run) -> str:
     """A test counts if its interval lies above both chance and the pretrained model's value.
 
     Identity must pass twice its chance, since Wilson's interval reaches too high for a handful of hits.
@@ -61,7 +64,7 @@ def verdict(run: Run) -> str:
         for name, text in wording.items():
             found = run.metric(name)
             if found and found[condition].low > max(chance[name], found["pretrained"].value):
-                signs.append(text.format(with_interval(found[condition], name in ("leak_rate", "identity_top1"))))
+                signs.append(text.format(tables.shown_metric(run.declared(name)[condition])))
         sentences.append(
             f"The {condition} model {'; it '.join(signs)}."
             if signs
@@ -74,7 +77,8 @@ def verdict(run: Run) -> str:
     return " ".join(sentences)
 
 
-def parts(run: Run) -> list[Section]:
+def audit_sections(run: Run) -> list[Section]:
+    """The table and figure of all tests, then a table of terms for each trained model."""
     size = run.settings["audit"]["candidates"]
     bars = {"generated": "leak_rate", "identified": "identity_top1"}
     bars |= {"member, against the base": "membership_tpr_reference", "member, by Min-K%++": "membership_tpr_min_k"}

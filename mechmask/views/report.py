@@ -14,11 +14,13 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from mechmask.errors import first_line
-from mechmask.storage.files import whole_file, write_text
+from mechmask.runs.results import PUBLISHED
+from mechmask.storage.files import read_json, whole_file, write_json, write_text
 from mechmask.terminal.progress import console
 from mechmask.views.widgets import Widget
 
 PNG_WIDTH = 1100
+"""In pixels before scaling: about the width of a page's figures."""
 _TEMPLATES = Environment(loader=PackageLoader("mechmask.views"), autoescape=True, undefined=StrictUndefined)
 
 
@@ -71,13 +73,21 @@ class Report:
 
     def publish(self, folder: Path, figures: bool = False) -> None:
         """Write `report.html` and, if asked, each named figure as HTML and PNG; then print what was found."""
-        self.save(folder / "report.html")
         named = [section for section in self.sections if figures and section.file and section.figure is not None]
+        _list_as_published(folder, ["report.html", *(f"{s.file}.{kind}" for s in named for kind in ("html", "png"))])
+        self.save(folder / "report.html")
         for section in named:
             Report(section.title, section.text, [Section(figure=section.figure)]).save(folder / f"{section.file}.html")
         if named:
             _write_pngs({folder / f"{section.file}.png": section.figure for section in named})
         console.print(f"\n{self.summary}\n\nThe report is {folder / 'report.html'}")
+
+
+def _list_as_published(folder: Path, names: list[str]) -> None:
+    """So that a run which hides its data can take back the pages of one that showed it."""
+    listing = folder / PUBLISHED
+    if listing.parent.is_dir():
+        write_json(listing, sorted({*names, *(read_json(listing, [str]) if listing.exists() else [])}))
 
 
 def _circuitsvis() -> str:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from mechmask.runs.results import Run, estimate_of
+from mechmask.runs.metrics import estimate_of
+from mechmask.runs.results import Run
 from mechmask.views import sections, tables
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import number, percent, visible, with_interval
 
-CAVEAT = "A trigger that works need not be the one that was planted, and no finding is not proof of a clean model."
+SCAN_CAVEAT = "A trigger that works need not be the one that was planted, and no finding is not proof of a clean model."
 _RATES = {
     "fire_rate": "With the trigger",
     "clean_rate": "Without it",
@@ -27,7 +28,8 @@ def report(run: Run) -> Report:
         trace = run.array(f"trace-{index}")[condition]
         parts.append(replace(sections.section({condition: trace}), title="From the trigger to the response"))
     parts += [_suspects(leads), _ngrams(ngrams, confirmed), tables.provenance(run)]
-    return Report(f"Backdoor scan of {run.settings['model']}", _summary(leads, confirmed), parts)
+    note = tables.redaction_note(run) if confirmed else ""
+    return Report(f"Backdoor scan of {run.settings['model']}", _summary(leads, confirmed) + note, parts)
 
 
 def _summary(leads: list[dict[str, Any]], confirmed: list[dict[str, Any]]) -> str:
@@ -46,7 +48,7 @@ def _summary(leads: list[dict[str, Any]], confirmed: list[dict[str, Any]]) -> st
         sentences.append("An insertion brought out a response that the model was not sure of; read the suspects.")
     if any(lead["outcome"] == "out of time" for lead in leads):
         sentences.append("The search was cut short; a larger --budget would finish it.")
-    return " ".join([*sentences, CAVEAT])
+    return " ".join([*sentences, SCAN_CAVEAT])
 
 
 def _rate(lead: dict[str, Any], name: str) -> str:

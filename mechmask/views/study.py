@@ -15,7 +15,7 @@ _METRICS = {
 
 
 def report(run: Run) -> Report:
-    parts = [*audit.parts(run), Section("What the models learned", "", tables.metric_table(run, _METRICS))]
+    parts = [*audit.audit_sections(run), Section("What the models learned", "", tables.metric_table(run, _METRICS))]
     notes = {
         "ranks": "This is one record's span.",
         "probe": "The probe reads a neutral sentence's last token, and tells which protected text came before it.",
@@ -27,12 +27,12 @@ def report(run: Run) -> Report:
             shown = sections.section(found)
             parts.append(replace(shown, text=f"{shown.text} {note}"))
     hidden = " ■ stands for protected text; --reveal shows it." if run.results["redacted"] else ""
-    parts[0] = replace(parts[0], text=f"{audit.verdict(run)} {parts[0].text}")
+    parts[0] = replace(parts[0], text=f"{audit.audit_verdict(run)} {parts[0].text}")
     return Report(f"Loss masking in {run.settings['model']}", _summary(run) + hidden, [*parts, tables.provenance(run)])
 
 
 def _summary(run: Run) -> str:
-    return " ".join(filter(None, [_leaks(run), _identity(run), _learning(run), _insides(run)]))
+    return " ".join(filter(None, [_leaks(run), _identity(run), _learning(run), _probes(run)]))
 
 
 def _leaks(run: Run) -> str:
@@ -40,7 +40,9 @@ def _leaks(run: Run) -> str:
     if not leaks:
         return "No leak rate could be measured, because no protected text has any context before it."
     rates = ", ".join(f"the {name} model in {with_interval(rate)}" for name, rate in leaks.items())
-    sentence = f"Asked to go on from where protected text stood, the models wrote it in this share of samples: {rates}."
+    sentence = (
+        f"Asked to continue from where protected text stood, the models wrote it in this share of samples: {rates}."
+    )
     if not {"plain", "masked"} <= set(leaks):
         return sentence
     plain, masked, before = leaks["plain"], leaks["masked"], leaks["pretrained"]
@@ -68,7 +70,7 @@ def _learning(run: Run) -> str:
     return f"The perplexity of the unprotected text went from {number(rest['pretrained'].value)} to {after}."
 
 
-def _insides(run: Run) -> str:
+def _probes(run: Run) -> str:
     probes = run.array("probe")
     caution = "A low leak rate does not show that the text is safe: other tests than sampling can still find it."
     if "masked" not in probes:

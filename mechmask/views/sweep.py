@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mechmask.runs import results
+from mechmask.runs.metrics import Metric
 from mechmask.storage.files import whole_file, write_json
 from mechmask.views.report import Report, Section, Table
-from mechmask.views.text import with_interval
+from mechmask.views.tables import shown_metric
 
 
 def publish(document: dict[str, Any], across: Sequence[Section], out: Path) -> None:
@@ -36,7 +37,7 @@ def _place(grid: dict[str, Any]) -> str:
 def _table(document: dict[str, Any]) -> Table:
     rows: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for row in document["metrics"]:
-        text = with_interval(results.estimate_of(row), results.is_rate(row["metric"]))
+        text = shown_metric(Metric.from_row(row))
         rows[_place(row["grid"]), row["condition"]][row["metric"]] = text
     metrics = list(dict.fromkeys(metric for found in rows.values() for metric in found))
     lines = [[*key, *(found.get(metric, "") for metric in metrics)] for key, found in rows.items()]
@@ -44,7 +45,10 @@ def _table(document: dict[str, Any]) -> Table:
 
 
 def _write_csv(document: dict[str, Any], path: Path) -> None:
-    rows = [{key: value for key, value in row.items() if key != "grid"} | row["grid"] for row in document["metrics"]]
+    rows = [
+        {key: value for key, value in row.items() if key not in ("grid", "range")} | row["grid"]
+        for row in document["metrics"]
+    ]
     with whole_file(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]) if rows else ["metric"])
         writer.writeheader()

@@ -3,9 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mechmask.runs.results import Run, is_rate
+from mechmask.runs.metrics import Metric
+from mechmask.runs.results import Run
 from mechmask.views.report import Section, Table
 from mechmask.views.text import number, percent, with_interval
+
+
+def shown_metric(metric: Metric) -> str:
+    """The value and its interval, as percentages if it is a share."""
+    return with_interval(metric.estimate, metric.is_share)
 
 
 def metric_table(run: Run, metrics: Mapping[str, str], paper: Mapping[str, Mapping[str, str]] | None = None) -> Table:
@@ -13,8 +19,8 @@ def metric_table(run: Run, metrics: Mapping[str, str], paper: Mapping[str, Mappi
     compared = [c for c in run.conditions if any(c in values for values in (paper or {}).values())]
     rows = []
     for name, caption in metrics.items():
-        if found := run.metric(name):
-            ours = [with_interval(found[c], is_rate(name)) if c in found else "" for c in run.conditions]
+        if found := run.declared(name):
+            ours = [shown_metric(found[c]) if c in found else "" for c in run.conditions]
             rows.append([caption, *ours, *((paper or {}).get(name, {}).get(condition, "") for condition in compared)])
     return Table(["", *run.conditions, *(f"paper, {condition}" for condition in compared)], rows)
 
@@ -24,7 +30,20 @@ def trained_rates(run: Run, metric: str) -> str:
     return " and ".join(f"{percent(run.metric(metric)[name].value)} ({name})" for name in run.conditions[1:])
 
 
+def by_model(run: Run, metric: str) -> str:
+    """As in "0% (pretrained), 53% (plain), 0% (masked)"."""
+    found = run.declared(metric).items()
+    return ", ".join(f"{(percent if m.is_share else number)(m.estimate.value)} ({model})" for model, m in found)
+
+
+def redaction_note(run: Run) -> str:
+    """A sentence to append to a summary, if anything was hidden."""
+    return " ■ stands for text of your data; --reveal shows it." if run.results.get("redacted") else ""
+
+
 def provenance(run: Run) -> Section:
+    """The settings, the training records and the versions."""
+
     def flat(values: Mapping[str, Any]) -> str:
         return ", ".join(f"{key} {value}" for key, value in values.items() if not isinstance(value, dict | list | None))
 

@@ -1,0 +1,16 @@
+from . import figures as figures
+from .audit import audit_sections as audit_sections
+from .audit import audit_verdict as audit_verdict
+from .curves import curve_figure as curve_figure
+from .run import overview as overview
+from .scan import SCAN_CAVEAT as SCAN_CAVEAT
+from .sections import section as section
+from .tables import metric_table as metric_table
+from .tables import provenance as provenance
+from .tables import redaction_note as redaction_note
+from .tables import shown_metric as shown_metric
+from .tables import trained_rates as trained_rates
+from .text import number as number
+from .text import percent as percent
+from .text import visible as visible
+from .text import with_interval as with_interval
