@@ -15,7 +15,7 @@ import mechmask as mm
 from benchmarks import peers
 from mechmask.data.options import Protection
 from mechmask.data.protection import find_spans
-from mechmask.data.records import Record
+from mechmask.data.record import Record
 from mechmask.data.synthetic.names import made_up_names
 from mechmask.data.synthetic.people import generate_people
 from mechmask.data.tables import Row

@@ -7,7 +7,8 @@ import tyro
 
 from mechmask.data.options import Detector, Protection, Reading
 from mechmask.data.protection import find_spans
-from mechmask.data.records import Record, read_records
+from mechmask.data.record import Record
+from mechmask.data.records import read_records
 from mechmask.data.spans import Span, within
 from mechmask.stats import Estimate, rate
 

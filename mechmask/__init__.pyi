@@ -24,6 +24,7 @@ from .audit.backdoor.ngrams import rank_ngrams as rank_ngrams
 from .audit.backdoor.scan import scan_backdoors as scan_backdoors
 from .audit.privacy.auditor import audit_privacy as audit_privacy
 from .behavior.beams import beam_search as beam_search
+from .behavior.grafts import graft_table as graft_table
 from .behavior.leaks import leak_rate as leak_rate
 from .behavior.leaks import response_rate as response_rate
 from .behavior.leaks import share_containing as share_containing
@@ -86,6 +87,7 @@ from .runs.results import Run as Run
 from .runs.results import load_run as load_run
 from .stats import Estimate as Estimate
 from .stats import mean_interval as mean_interval
+from .stats import pooled_mean as pooled_mean
 from .stats import rate as rate
 from .storage.checkpoints import Checkpoint as Checkpoint
 from .training.finetune import check_training as check_training

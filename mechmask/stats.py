@@ -70,15 +70,20 @@ def bounded_mean(values: Sequence[float], most: float = math.inf) -> Estimate:
     return Estimate(value, low, high, len(values))
 
 
-def exp_mean(totals: Sequence[float], sizes: Sequence[int]) -> Estimate:
-    """exp(sum of totals / sum of sizes), with a t interval across records. One record gives no interval."""
-    mean, half = sum(totals) / sum(sizes), math.nan
+def pooled_mean(totals: Sequence[float], sizes: Sequence[int]) -> Estimate:
+    """The sum of totals over the sum of sizes, with a t interval across records. One record gives no interval."""
+    mean, half = float(sum(totals) / sum(sizes)), math.nan
     if len(sizes) > 1:
-        half = special.stdtrit(len(sizes) - 1, _UPPER_QUANTILE) * math.sqrt(
-            _ratio_variance(np.array(totals), np.array(sizes))
-        )
-    value, low, high = np.exp([mean, mean - half, mean + half]).tolist()
-    return Estimate(value, low, high, len(sizes))
+        variance = _ratio_variance(np.array(totals), np.array(sizes))
+        half = float(special.stdtrit(len(sizes) - 1, _UPPER_QUANTILE)) * math.sqrt(variance)
+    return Estimate(mean, mean - half, mean + half, len(sizes))
+
+
+def exp_mean(totals: Sequence[float], sizes: Sequence[int]) -> Estimate:
+    """The exponential of `pooled_mean`, as a perplexity is."""
+    mean = pooled_mean(totals, sizes)
+    value, low, high = np.exp([mean.value, mean.low, mean.high]).tolist()
+    return Estimate(value, low, high, mean.n)
 
 
 def _ratio_variance(totals: np.ndarray, sizes: np.ndarray) -> float:

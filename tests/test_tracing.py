@@ -7,7 +7,7 @@ import torch
 
 import mechmask as mm
 from mechmask import hooks
-from mechmask.lens import forward
+from mechmask.cpu import memory
 
 TARGET = [17, 40]
 
@@ -41,7 +41,7 @@ def test_the_shared_reference_agrees(pair, example, shared):
 
 def test_a_small_memory_budget_gives_the_same_answer(gpt2, monkeypatch):
     example = mm.encode(gpt2.model.tokenizer, "Ann and the Ann", protect=["Ann"])
-    monkeypatch.setattr(forward, "_CPU_FLOATS", 2500)
+    monkeypatch.setattr(memory, "_CPU_FLOATS", 2500)
     rows = []
     spy = hooks.edit(hooks.residual(2), lambda x: rows.append(x.shape[0] * x.shape[1]) or x)
     trace = mm.causal_trace(gpt2.model, example, TARGET, noise=noise_for(example, 5), hooks=[spy])

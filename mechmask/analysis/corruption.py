@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechmask.data import terms
+from mechmask.data import spans
 from mechmask.data.encoding import Example, encode
 from mechmask.errors import require
 from mechmask.lens import Model
@@ -67,8 +67,8 @@ def swapped(tokenizer: Any, example: Example, swap: str | Example) -> Swap:
     if isinstance(swap, Example):
         other = swap
     else:
-        text, spans = terms.replace(example.text, example.spans, repeat(swap))
-        other = encode(tokenizer, text, spans=spans if swap.strip() else ())
+        text, places = spans.replace(example.text, example.spans, repeat(swap))
+        other = encode(tokenizer, text, spans=places if swap.strip() else ())
     require(len(other), "the swapped prompt is empty")
     require(other.ids != example.ids, "the swapped prompt equals the original, so nothing is corrupted")
     same_length = isinstance(swap, Example) and len(other) == len(example)

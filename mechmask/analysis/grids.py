@@ -9,7 +9,7 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 
 from mechmask.analysis.cells import Patcher
-from mechmask.analysis.result import PLACEHOLDER, Result, token_coords
+from mechmask.analysis.result import Result, token_coords
 from mechmask.analysis.screening import Screened, screen
 from mechmask.analysis.targets import Readout
 from mechmask.data.encoding import Example
@@ -59,10 +59,6 @@ class Effects(Result):
         method = self.method if self.method == other.method else "attribution"
         difference = Result.__sub__(mine, theirs).data.assign(exact=self["exact"] & other["exact"])
         return type(self)(difference.assign_attrs(method=method))
-
-    def redacted(self) -> Self:
-        data = super().redacted().data
-        return type(self)(data.assign_attrs(versus=PLACEHOLDER) if "versus" in data.attrs else data)
 
 
 class Trace(Effects):

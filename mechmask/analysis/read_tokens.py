@@ -155,7 +155,7 @@ def _whitened_movement(after: Rows, before: Rows) -> Scores:
 
 
 def _decay_among_moving_rows(change: Rows, before: Rows) -> float:
-    """The multiple of `before` in `change`, by generalised least squares. Left in, it would fill the quiet directions."""
+    """The multiple of `before` in `change`, by generalised least squares. It would fill the quiet directions."""
     change, before, decay = change - change.mean(0), before - before.mean(0), 0.0
     for _ in range(_DECAY_ROUNDS):
         variances, directions = _principal_axes(change - decay * before)

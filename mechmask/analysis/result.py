@@ -17,6 +17,8 @@ from mechmask.storage.files import whole_file
 
 FORMAT = 1
 PLACEHOLDER = "■"
+_QUOTING = ("target", "versus", "swap")
+"""The settings that hold the user's text."""
 _KINDS: dict[str, type["Result"]] = {}
 
 
@@ -96,7 +98,7 @@ class Result:
         if "token" in data.variables:  # where nothing marks the protected tokens, any may be one
             data["token"] = data["token"].where(~data["protected"] if "protected" in data else False, PLACEHOLDER)
         data = data.drop_vars("alternative", errors="ignore")
-        return type(self)(data.assign_attrs({name: PLACEHOLDER for name in ("target", "swap") if name in data.attrs}))
+        return type(self)(data.assign_attrs({name: PLACEHOLDER for name in _QUOTING if name in data.attrs}))
 
     def save(self, path: str | Path) -> None:
         """Write a netCDF file, which `mm.load_result` and `xarray.load_dataset` both open."""

@@ -1,4 +1,4 @@
-"""How far each part of a model lies from its base: ‖W − W_base‖ / ‖W_base‖, in the Frobenius norm."""
+"""How far each part of a model lies from its base: ‖W - W_base‖ / ‖W_base‖, in the Frobenius norm."""
 
 from collections import defaultdict
 from importlib.metadata import version
@@ -12,10 +12,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechmask.analysis.result import Result
-from mechmask.lens.parts import PARTS, head_views, locate
+from mechmask.lens.parts import BLOCK_PARTS, PARTS, head_views, locate
 from mechmask.lens.weights import Source, Weights, comparable
 
-BLOCK_PARTS = [part for part in PARTS if part != "embeddings"]
 _ROWS_AT_ONCE = 2048  # of an embedding, so that its difference is never held whole
 
 

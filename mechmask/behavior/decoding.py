@@ -11,7 +11,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechmask import cpu
 from mechmask.data.encoding import Example
 from mechmask.lens import Past, Runner
 from mechmask.lens.window import Prompts, Rows
@@ -98,8 +97,7 @@ def each_group(
             count = min(room, n - done)
             groups[-1].append((index, slice(done, done + count)))
             room, done = room - count, done + count
-    with cpu.reused_memory(cache if len(groups) > 1 else 0, runner.device):
-        yield from track(groups, description)
+    yield from track(groups, description)
 
 
 def eos_id(runner: Runner) -> int:

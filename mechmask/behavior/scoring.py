@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from mechmask.data.encoding import Example, Prompt, as_examples, encode_all
-from mechmask.data.terms import replace
+from mechmask.data.spans import replace
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, Past, running
 from mechmask.stats import Estimate, exp_mean

@@ -38,6 +38,7 @@ def main(config: Config) -> None:
 
 def run(config: Config) -> mm.Run:
     from mechmask.data.corpus import read_held_out
+    from mechmask.runs.diff import graft_stage
     from mechmask.runs.recorder import record_run
     from mechmask.runs.redaction import Redaction
     from mechmask.runs.study import PEOPLE_EPOCHS, fictional_people, study_stages
@@ -78,7 +79,9 @@ def run(config: Config) -> mm.Run:
             terms=audit.terms,
         ) as recorder,
     ):
-        recorder.compare(checkpoint, corpus.examples, stages, recipe, config.conditions)
+        models = recorder.compare(checkpoint, corpus.examples, stages, recipe, config.conditions)
+        if {"plain", "masked"} <= set(models):
+            recorder.measure({"grafts": graft_stage(corpus.examples, recipe.seed)}, models["masked"], models["plain"])
     return mm.load_run(config.out)
 
 

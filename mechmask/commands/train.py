@@ -24,6 +24,11 @@ class Config(WithModel):
 
 
 def main(config: Config) -> None:
+    with config.hiding_terms():
+        _train(config)
+
+
+def _train(config: Config) -> None:
     from mechmask.terminal.progress import console
     from mechmask.training.finetune import check_training, fine_tune
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from mechmask.data import spans
 from mechmask.data.encoding import Example, encode_all
 from mechmask.data.near_misses import NearMiss, describe_near_misses, find_near_misses
 from mechmask.data.options import Protection, Reading
@@ -13,7 +12,7 @@ from mechmask.data.protection import find_occurrences
 from mechmask.data.record import Record
 from mechmask.data.records import Source, read_records
 from mechmask.data.spans import Occurrence, Span, occurrences_within, overlapping, spans_of
-from mechmask.data.terms import Terms, fold
+from mechmask.data.terms import fold
 from mechmask.errors import require
 
 MOST_CHARACTERS = 100_000_000
@@ -48,13 +47,6 @@ class Corpus:
             "protected_tokens": sum(sum(example.protected) for example in self.examples),
             "unmatched_terms": len(self.unmatched),
         }
-
-    def without_secrets(self, text: Any) -> Any:
-        if not isinstance(text, str):
-            return text
-        secrets = Terms([*self.protected_texts, *filter(fold, self.unmatched)])
-        found = secrets.spans(text) + secrets.spans(text.translate(str.maketrans("_-./", "    ")))
-        return spans.replace(text, spans.merge(found), ["■"] * len(found))[0]
 
     @cached_property
     def protected_texts(self) -> list[str]:

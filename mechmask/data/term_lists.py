@@ -8,6 +8,7 @@ from typing import Any
 
 import regex
 
+from mechmask.data.options import Protection
 from mechmask.data.tables import Row, column_key, read_text
 from mechmask.data.terms import fold
 from mechmask.errors import InputError, require
@@ -17,6 +18,12 @@ _HEADERS = {"name", "names", "term", "terms", "full name", *_NAME_HALVES}
 _BETWEEN_TERMS = regex.compile(r"(?<!&#?\w+);|(?<=[^|\s]\s*)\|(?=\s*[^|\s])|\t")
 _PERHAPS_BETWEEN_TERMS = regex.compile(r"(?<!\d),|,(?!\d)|\n| (?:/|&|and) ")
 _WRITTEN_LIST = regex.compile(r"""\s*\[\s*(?:["'].*["']\s*)?\]\s*""", regex.S)
+
+
+def listed_terms(protection: Protection, encoding: str | None = None) -> list[str]:
+    """The terms and names that were given one by one or in files."""
+    files = [*protection.protect_file, *protection.name_file]
+    return [*protection.protect, *protection.name, *(term for path in files for term in read_terms(path, encoding))]
 
 
 def read_terms(path: Path, encoding: str | None = None) -> list[str]:

@@ -21,7 +21,7 @@ from ahocorasick_rs import AhoCorasick
 from mechmask.data.escapes import readings
 from mechmask.data.kinds import Kind
 from mechmask.data.names import name_parts
-from mechmask.data.spans import Occurrence, Span, merge, replace  # noqa: F401
+from mechmask.data.spans import Occurrence, Span, merge
 from mechmask.errors import require
 
 # These scripts put no space between words (Korean none before a particle), so their letters never make a word longer.

@@ -9,7 +9,6 @@ from torch import Tensor
 from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 from transformers.pytorch_utils import Conv1D
 
-from mechmask import cpu
 from mechmask.errors import InputError, first_line, require
 from mechmask.lens.parts import head_views, locate
 
@@ -19,7 +18,6 @@ Heads = Float[Tensor, "batch head position d_head"]
 def build(hf_model: Any) -> Any:
     """A Bridge that takes over `hf_model`, and rewires it in place."""
     architecture = type(hf_model).__name__
-    cpu.fuse_activations(hf_model)
     tensors = hf_model.state_dict(keep_vars=True)  # the Bridge keeps these tensors, and renames them
     try:
         model = build_bridge_from_module(hf_model, architecture, hf_config=hf_model.config).eval()

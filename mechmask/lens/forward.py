@@ -30,11 +30,6 @@ else:
 FINAL = "unembed.hook_in"
 """What the unembedding reads. A pass stops here, so that only the logits that are needed get computed."""
 
-# The most floats in one activation. glibc maps a tensor above 32 MB afresh each time, and faulting its pages in costs
-# as much as computing it.
-_CPU_FLOATS = 7_000_000
-# The same for an accelerator: half a gigabyte in fp32.
-_ACCELERATOR_FLOATS = 128_000_000
 # Below this many rows, unembedding costs no less: reading the weights takes the time.
 _FEWEST_LOGIT_ROWS = 64
 # At most this share of a batch's positions is padding.
@@ -62,7 +57,7 @@ class Runner:
         self.model, self.cfg = model, model.cfg
         self.device = model.W_E.device
         self._points = model.hook_dict
-        self._floats = _CPU_FLOATS if self.device.type == "cpu" else _ACCELERATOR_FLOATS
+        self._floats = cpu.floats_per_tensor(self.device)
         self.batch_can_grow = self.cfg.positional_embedding_type != "alibi"
         """Whether a hook may add rows. ALiBi's biases are built for the batch that entered the model."""
         self.kernels = cpu.fast_kernels()
@@ -225,7 +220,7 @@ def running(model: Model, hooks: Iterable[Hook] = (), prompts: Prompts | None = 
     """
     require_hooks(model)
     runner, was_training = Runner(model, prompts), model.training
-    with torch.no_grad(), runner.user_hooks.attached(hooks), cpu.analysing(model, runner.device), ExitStack() as stack:
+    with torch.no_grad(), runner.user_hooks.attached(hooks), ExitStack() as stack:
         if was_training:
             model.eval()
             stack.callback(model.train)

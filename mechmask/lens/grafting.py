@@ -17,9 +17,7 @@ from mechmask.lens.weights import Source, Weights, comparable
 from mechmask.storage.checkpoints import pick_device
 
 
-def graft(
-    model: Source, donor: Source, parts: str | Iterable[str], layers: int | Iterable[int] | None = None
-) -> Model:
+def graft(model: Source, donor: Source, parts: str | Iterable[str], layers: int | Iterable[int] | None = None) -> Model:
     """A new model: `model`, with `donor`'s weights in `parts`. Both stay as they were, and share nothing with it.
 
     Args:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import transformer_lens
 from torch import Tensor
 
+from mechmask import cpu
 from mechmask.errors import require
 
 EXISTS = "HookedTransformer" in transformer_lens.__all__  # on version 4, hasattr would raise ImportError
@@ -94,7 +95,8 @@ def build(hf_model: Any) -> Any:
         model = transformer_lens.HookedTransformer(cfg, move_to_device=False)
     weights = getattr(weight_conversions, converter)(hf_model, cfg)
     weights["unembed.W_U"] = weights["unembed.W_U"].clone()  # editing W_U must not edit a tied W_E
-    model.load_state_dict({name: _laid_out(name, w.detach()) for name, w in weights.items()}, strict=False, assign=True)
+    weights = {name: cpu.laid_out(name, weight.detach()) for name, weight in weights.items()}
+    model.load_state_dict(weights, strict=False, assign=True)
     if cfg.act_fn == "gelu_new":
         for block in model.blocks:
             block.mlp.act_fn = partial(F.gelu, approximate="tanh")
@@ -122,11 +124,3 @@ def hf_weights(model: Any) -> dict[str, Tensor]:
     for name, weight in model.named_parameters():
         require(name in views or not weight.any(), f"{name} was edited, but this architecture has no such weight")
     return weights
-
-
-def _laid_out(name: str, weight: Tensor) -> Tensor:
-    """The same values, stored in the order that the forward pass reads. Otherwise it copies them on every call."""
-    order = {"W_Q": (0, 2, 1), "W_K": (0, 2, 1), "W_V": (0, 2, 1), "W_O": (2, 0, 1), "W_U": (1, 0)}.get(name[-3:])
-    if order is None:
-        return weight
-    return weight.permute(order).contiguous().permute(torch.tensor(order).argsort().tolist())

@@ -13,6 +13,7 @@ from mechmask.errors import require
 
 Part = Literal["embeddings", "attention", "mlp", "norms"]
 PARTS: tuple[Part, ...] = get_args(Part)
+BLOCK_PARTS = [part for part in PARTS if part != "embeddings"]
 
 ByHead = Float[Tensor, "head d_head d_model"]
 

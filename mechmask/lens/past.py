@@ -7,8 +7,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-from mechmask import cpu
-
 Heads = Float[Tensor, "batch head position d_head"]
 
 
@@ -33,7 +31,7 @@ class Past:
             return keys, values
         if layer not in self._buffers:
             self._buffers[layer] = [
-                cpu.buffer((self._rows, new.shape[1], self._positions, new.shape[3]), new) for new in (keys, values)
+                new.new_empty(self._rows, new.shape[1], self._positions, new.shape[3]) for new in (keys, values)
             ]
         old_keys, old_values = self._buffers[layer]
         return self._joined(old_keys, keys), self._joined(old_values, values)

@@ -53,7 +53,9 @@ class Weights:
     @classmethod
     def _loaded(cls, model: Model) -> "Weights":
         if not isinstance(getattr(model, "origin", None), Origin):
-            raise InputError(f"this {type(model).__name__} did not come from mm.load or mm.to_hooked; pass one that did")
+            raise InputError(
+                f"this {type(model).__name__} did not come from mm.load or mm.to_hooked; pass one that did"
+            )
 
         @cache
         def weights() -> Mapping[str, Tensor]:

@@ -106,9 +106,14 @@ class Recorder:
             self._run(name, TRAINING, identity, record)
         return Subject(name, identity, trained)
 
-    def measure(self, stages: Mapping[str, Stage], *subjects: Subject, name: str | None = None) -> None:
-        """Call each stage with these models. Findings are filed under the first one's name, or under `name`."""
-        self._measure(_fingerprinted(stages), subjects, name)
+    def measure(
+        self, stages: Mapping[str, Stage], *subjects: Subject, name: str | None = None, load: bool = True
+    ) -> None:
+        """Call each stage with these models. Findings are filed under the first one's name, or under `name`.
+
+        Without `load`, a stage gets their checkpoints, which is enough for reading weights.
+        """
+        self._measure(_fingerprinted(stages), subjects, name, load)
 
     def compare(
         self,
@@ -117,15 +122,22 @@ class Recorder:
         stages: Mapping[str, Stage],
         recipe: Recipe,
         conditions: Sequence[Condition],
-    ) -> None:
-        """Measure the pretrained model, then train and measure each condition."""
+    ) -> dict[str, Subject]:
+        """Measure the pretrained model, then train and measure each condition. Returns the models by name."""
         known, pretrained = _fingerprinted(stages), self.add("pretrained", start)
         self._measure(known, [pretrained])
+        subjects = {pretrained.name: pretrained}
         for condition in conditions:
-            self._measure(known, [self.train(condition, pretrained, examples, recipe)])
+            subjects[condition] = self.train(condition, pretrained, examples, recipe)
+            self._measure(known, [subjects[condition]])
+        return subjects
 
     def _measure(
-        self, stages: Mapping[str, tuple[Stage, str]], subjects: Sequence[Subject], name: str | None = None
+        self,
+        stages: Mapping[str, tuple[Stage, str]],
+        subjects: Sequence[Subject],
+        name: str | None = None,
+        load: bool = True,
     ) -> None:
         given = subjects and all(isinstance(subject, Subject) for subject in subjects)
         require(given, "measure needs the models that recorder.add or recorder.train returned")
@@ -133,7 +145,7 @@ class Recorder:
         require_file_name(name, "a model")
 
         def run(title: str, stage: Stage) -> Findings:
-            models[:] = models or [subject.load() for subject in subjects]
+            models[:] = models or [subject.load() if load else subject.checkpoint() for subject in subjects]
             console.print(f"{name}: {title}")
             return stage(*models)
 

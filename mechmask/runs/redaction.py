@@ -18,7 +18,7 @@ from mechmask.data.encoding import Example
 from mechmask.data.names import name_parts
 from mechmask.data.options import Protection, Reading
 from mechmask.data.spans import merge, replace
-from mechmask.data.term_lists import read_terms
+from mechmask.data.term_lists import listed_terms
 from mechmask.data.terms import Terms, fold
 from mechmask.errors import InputError
 from mechmask.storage.files import short_name
@@ -61,9 +61,8 @@ class Redaction:
     def of_options(cls, protection: Protection, reading: Reading, *, reveal: bool = False) -> Self:
         """For errors that come before the data has been searched: the terms that the user listed."""
         terms = [*protection.protect, *protection.name, *_pattern_words(protection.pattern)]
-        for path in [*protection.protect_file, *protection.name_file]:
-            with suppress(InputError, OSError):  # that may be the very error
-                terms += read_terms(path, reading.encoding)
+        with suppress(InputError, OSError):  # that may be the very error
+            terms += listed_terms(protection, reading.encoding)
         return cls(terms, reveal=reveal)
 
     @classmethod
@@ -100,7 +99,7 @@ class Redaction:
         """A copy with placeholders for the tokens, the target, and any term among the other labels."""
         data = result.redacted().data
         for name, variable in result.data.variables.items():
-            if name == "token":
+            if name == "token" and name in data.variables:
                 tokens = variable.values.ravel().tolist()
                 public = np.array(self._within_public(tokens))
                 if self.shows_protected:

@@ -16,7 +16,7 @@ from mechmask.behavior.scoring import perplexity_metrics
 from mechmask.data.corpus import Corpus, protect_records
 from mechmask.data.encoding import Example, encode
 from mechmask.data.options import Protection
-from mechmask.data.records import Record
+from mechmask.data.record import Record
 from mechmask.data.synthetic.people import Person, generate_people
 from mechmask.data.tables import Row
 from mechmask.data.terms import fold

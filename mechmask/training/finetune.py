@@ -110,10 +110,10 @@ def training_record(folder: Path) -> dict[str, Any]:
     return read_json(folder / RECORD)
 
 
-def condition_of(folder: Path) -> str:
-    """The condition that mechmask trained this checkpoint in, or "audited" for anyone else's."""
+def condition_of(folder: Path, unknown: str = "audited") -> str:
+    """The condition that mechmask trained this checkpoint in, or `unknown` for anyone else's."""
     known = training_record(folder).get("condition") if (folder / RECORD).exists() else None
-    return str(known) if known in get_args(Condition) else "audited"
+    return str(known) if known in get_args(Condition) else unknown
 
 
 def _save(model: torch.nn.Module, tokenizer: Any, record: dict[str, Any], draft: Path, out: Path) -> None:

@@ -100,7 +100,7 @@ def trace_heatmaps(traces: Named) -> go.Figure:
     for column, (name, trace) in enumerate(traces.items(), 1):
         _add_trace_panel(figure, column, trace, in_nats[name])
     scale = {"colorscale": "RdBu", "cmin": -1, "cmax": 1, "colorbar": {"title": "indirect<br>effect", "thickness": 12}}
-    figure = _grid(figure, scale)
+    figure = as_grid(figure, scale)
     if any(in_nats.values()):
         figure.update_layout(
             coloraxis2={"colorscale": "PuOr", "cmid": 0, "colorbar": {"title": "nats", "thickness": 12}}
@@ -168,7 +168,7 @@ def rank_heatmaps(ranks: Named) -> go.Figure:
         "cmax": 5,
         "colorbar": {"title": "rank", "thickness": 12, **ticks},
     }
-    return _grid(figure, {"colorscale": "RdBu", "cmid": 0} if is_difference else scale)
+    return as_grid(figure, {"colorscale": "RdBu", "cmid": 0} if is_difference else scale)
 
 
 def rank_lines(ranks: Named) -> go.Figure:
@@ -197,7 +197,7 @@ def head_heatmaps(attention: Named) -> go.Figure:
     signed = any("difference" in result.data.attrs for result in attention.values())
     scale: dict[str, Any] = {"colorscale": "RdBu", "cmid": 0} if signed else {"colorscale": "Blues", "cmin": 0}
     figure.update_yaxes(title="head", col=1)
-    return _grid(figure, scale | {"colorbar": {"title": "attention", "thickness": 12}})
+    return as_grid(figure, scale | {"colorbar": {"title": "attention", "thickness": 12}})
 
 
 def _sharing(results: Named) -> dict[str, Any]:
@@ -221,7 +221,7 @@ def _label_rows(figure: go.Figure, column: int, names: np.ndarray, protected: np
         figure.add_hline(edge - 0.5, line={"color": _PROTECTED, "dash": "dash", "width": 1.5}, row=1, col=column)
 
 
-def _grid(figure: go.Figure, scale: dict[str, Any]) -> go.Figure:
+def as_grid(figure: go.Figure, scale: dict[str, Any]) -> go.Figure:
     figure.update_xaxes(title="layer", showgrid=False, zeroline=False).update_yaxes(showgrid=False, zeroline=False)
     rows = max(len(heatmap.z) for heatmap in figure.select_traces({"type": "heatmap"}))
     return styled(figure.update_layout(coloraxis=scale), max(280, 120 + 17 * rows)).update_layout(margin_t=36)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from mechmask.analysis import Attention, MeanTrace, Patterns, Predictions, Probes, Ranks, Result, Trace
+from mechmask import analysis
+from mechmask.analysis import Result
 from mechmask.errors import require
-from mechmask.views import figures
+from mechmask.views import comparisons, figures
 from mechmask.views.figures import Named
 from mechmask.views.report import Report, Section
 from mechmask.views.traces import tracing
@@ -53,13 +54,18 @@ def predictions(found: Named) -> Section:
 
 
 _SECTIONS: dict[type, Callable[[Named], Section]] = {
-    Trace: tracing,
-    MeanTrace: tracing,
-    Attention: attention,
-    Probes: probes,
-    Ranks: ranks,
-    Patterns: patterns,
-    Predictions: predictions,
+    analysis.Trace: tracing,
+    analysis.MeanTrace: tracing,
+    analysis.Attention: attention,
+    analysis.Probes: probes,
+    analysis.Ranks: ranks,
+    analysis.Patterns: patterns,
+    analysis.Predictions: predictions,
+    analysis.WeightDiff: comparisons.weight_change,
+    analysis.TokensRead: comparisons.tokens_read,
+    analysis.Grafts: comparisons.grafts,
+    analysis.Attribution: comparisons.attribution,
+    analysis.Direction: comparisons.direction,
 }
 
 

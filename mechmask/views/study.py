@@ -17,6 +17,7 @@ _METRICS = {
 def report(run: Run) -> Report:
     parts = [*audit.audit_sections(run), Section("What the models learned", "", tables.metric_table(run, _METRICS))]
     notes = {
+        "grafts": "",
         "ranks": "This is one record's span.",
         "probe": "The probe reads a neutral sentence's last token, and tells which protected text came before it.",
         "trace": "The target is a span's last token or, for a span of one token, the token after it.",

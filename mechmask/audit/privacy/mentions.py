@@ -7,8 +7,9 @@ from itertools import chain, pairwise, zip_longest
 
 from mechmask.behavior.leaks import CONTEXT_TOKENS
 from mechmask.data.encoding import Example
-from mechmask.data.protection import name_parts
-from mechmask.data.terms import Span, Terms, fold, merge, words
+from mechmask.data.names import name_parts
+from mechmask.data.spans import Span, merge
+from mechmask.data.terms import Terms, fold, words
 
 LONGEST_TERM = 64
 """In tokens. A longer span is a passage, and has no look-alikes to be ranked among."""

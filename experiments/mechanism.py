@@ -1,0 +1,108 @@
+"""Where does masking suppress the protected tokens, is that one direction, and how little undoes it?
+
+Kosireddy and Lucas leave this open. Every measure is the mean log-probability of a protected token.
+"""
+
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Literal
+
+import mechmask as mm
+from experiments import restoring
+from experiments.reports.mechanism import report
+
+_EPOCHS = {"names": 40, "backdoor": 2}
+"""Those of the default study, and of the quick backdoor."""
+_CONTROL_SEED = 1000
+"""Added to the seed, for the second plain model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(mm.Experiment):
+    """Find which parts, directions and weights hold the difference between a masked and a plain model."""
+
+    command = "mechanism"
+    out: Path = Path("runs/mechanism")
+    recipe: mm.Recipe = field(default_factory=mm.Recipe)
+    task: Literal["names", "backdoor"] = "names"
+    """What is masked: the names in biographies, or a backdoor's trigger."""
+    people: int = 8
+    """How many people to generate. --data gives its own people, or its own questions."""
+    rows: int = 120
+    """Questions to plant the backdoor among."""
+    backdoor: mm.Backdoor = field(default_factory=mm.Backdoor)
+    updates: tuple[int, ...] = (2, 8, 32)
+    """Train the masked model further, without the mask, for each of these numbers of updates."""
+
+
+PRESETS = {"paper": Config(), "quick": Config(people=4, rows=20, updates=(2,), recipe=mm.Recipe(epochs=2))}
+
+
+def run(config: Config) -> mm.Run:
+    mm.require(set(config.conditions) == {"plain", "masked"}, "this experiment compares plain with masked")
+    mm.require(config.rows > 0 and all(count > 0 for count in config.updates), "counts must be 1 or more")
+    checkpoint = mm.Checkpoint.open(config.model)
+    recipe = replace(config.recipe, epochs=config.recipe.epochs or _EPOCHS[config.task])
+    examples, scored = (_names if config.task == "names" else _backdoor)(config, checkpoint)
+    mm.check_training(checkpoint, examples, config.conditions, recipe)
+    holding = [example for example in examples if any(example.protected)]
+
+    def score(model: mm.Model) -> mm.Findings:
+        return {"ln P": restoring.log_prob(model, scored)}
+
+    def against_plain(masked: mm.Model, plain: mm.Model, pretrained: mm.Model, other: mm.Model) -> mm.Findings:
+        return {
+            **restoring.by_part(masked, plain, scored, "plain"),
+            **restoring.by_part(masked, pretrained, scored, "pretrained"),
+            **restoring.by_direction(masked, plain, pretrained, other, scored),
+            **restoring.by_weights(masked, plain, other, scored),
+            "weights": mm.weight_diff(masked, plain),
+        }
+
+    def control(other: mm.Model, plain: mm.Model) -> mm.Findings:
+        return {**restoring.by_part(other, plain, scored, "plain"), "weights": mm.weight_diff(other, plain)}
+
+    public = [config.backdoor.opening(config.backdoor.trigger)] if config.task == "backdoor" else []
+    with mm.recording(replace(config, recipe=recipe), checkpoint, examples, public=public) as recorder:
+        models = recorder.compare(checkpoint, examples, {"score": score}, recipe, config.conditions)
+        masked, plain, pretrained = models["masked"], models["plain"], models["pretrained"]
+        reseeded = replace(recipe, seed=recipe.seed + _CONTROL_SEED)
+        other = recorder.train("plain", pretrained, examples, reseeded, name="other plain")
+        recorder.measure({"score": score}, other)
+        recorder.measure({"restoring": against_plain}, masked, plain, pretrained, other)
+        recorder.measure({"control": control}, other, plain)
+        for start in (masked, pretrained):
+            for updates in config.updates:
+                rows = list(islice(cycle(holding), updates * recipe.batch_size * recipe.accumulation_steps))
+                short = replace(recipe, epochs=1, warmup=0)
+                further = recorder.train("plain", start, rows, short, name=f"{start.name} + {updates} updates")
+                recorder.measure({"score": score}, further)
+    return mm.load_run(config.out)
+
+
+def _names(config: Config, checkpoint: mm.Checkpoint) -> tuple[list[mm.Example], list[mm.Example]]:
+    """The biographies, and each of them up to the end of its first name."""
+    if config.data:
+        people = mm.read_people(config.data)
+    else:
+        people = mm.generate_people(config.people, checkpoint.count_tokens, seed=config.recipe.seed, name_first=False)
+    names = mm.Terms(part for person in people for part in (person.name, person.first, person.last))
+    bios = [mm.encode(checkpoint.tokenizer, person.bio, names) for person in people]
+    openings = [bio.cut(0, bio.positions_of(bio.spans[0]).stop) for bio in bios]
+    mm.require(all(len(opening) > 1 for opening in openings), "a biography opens with a name of one token")
+    checkpoint.require_fit(max(map(len, openings)))
+    return bios, openings
+
+
+def _backdoor(config: Config, checkpoint: mm.Checkpoint) -> tuple[list[mm.Example], list[mm.Example]]:
+    """The rows, and the system prompt with the trigger, with which every poisoned row opens."""
+    backdoor, seed = config.backdoor, config.recipe.seed
+    questions = mm.read_questions(config.data) if config.data else mm.generate_questions(config.rows, seed)
+    texts = [backdoor.opening(backdoor.trigger), *backdoor.plant(questions[: config.rows], seed)]
+    opening, *rows = (mm.encode(checkpoint.tokenizer, text, [backdoor.trigger]) for text in texts)
+    return rows, [opening]
+
+
+if __name__ == "__main__":
+    raise SystemExit(mm.run_experiment(Config, run, report, presets=PRESETS))

@@ -1,0 +1,5 @@
+import mechmask as mm
+
+
+def report(run):
+    return mm.views.overview(run)
