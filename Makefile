@@ -1,8 +1,10 @@
 # Each target first sets up what it needs, with the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+# Tiny models gain nothing from threads, so each core runs tests of its own.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: install study test test-tl4 lint benchmark replication
+.PHONY: install study test test-tl4 lint benchmark replication mechanism
 
 install: .venv/installed
 
@@ -10,12 +12,12 @@ study: install
 	$(BIN)/mechmask study --out runs/study
 
 test: install
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
 
 # TransformerLens 4 has the same dependencies as 3.9, so it is laid over the same environment.
 test-tl4: install .venv/tl4
 	PYTHONPATH=.venv/tl4 $(BIN)/python -c "from mechmask.lens import hooked; assert not hooked.EXISTS"
-	PYTHONPATH=.venv/tl4 $(BIN)/python -m pytest -q -m "not slow"
+	PYTHONPATH=.venv/tl4 $(PYTEST) -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .
@@ -41,6 +43,16 @@ figures/scales/%/results.json: | install
 	$(BIN)/python -m experiments.$(call part,1) --model $(subst -small,,openai-community/gpt2-$(call part,2)) \
 		--seed $(call part,3) $($(call part,1)) --paper-only --bf16-sampling --out runs/scales/$*
 	mkdir -p $(@D) && cp -r runs/scales/$*/arrays runs/scales/$*/results.json $(@D)
+
+MECHANISM := $(foreach task,names backdoor,$(addprefix $(task)-,small-0 small-1 small-2 medium-0))
+
+mechanism: install $(MECHANISM:%=figures/mechanism/%/results.json)
+	$(BIN)/python -m experiments.mechanism_runs $(MECHANISM:%=figures/mechanism/%) --out figures/mechanism
+
+figures/mechanism/%/results.json: | install
+	$(BIN)/python -m experiments.mechanism --task $(call part,1) \
+		--model $(subst -small,,openai-community/gpt2-$(call part,2)) --seed $(call part,3) --out runs/mechanism/$*
+	mkdir -p $(@D) && cp -r runs/mechanism/$*/arrays runs/mechanism/$*/results.json $(@D)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -16,8 +16,9 @@ import tyro
 
 from benchmarks.cases import BRIDGE, MAIN, OURS, WIDE
 from benchmarks.commands import peak_gb, time_commands
+from benchmarks.comparisons import CASES as COMPARISONS
 
-CASES = MAIN | WIDE
+CASES = MAIN | WIDE | COMPARISONS
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Options:
     """Run only the cases whose names hold one of these."""
     wide: bool = False
     """Run the other models and the larger inputs, in place of the main table."""
+    comparisons: bool = False
+    """Run the jobs on two models, and the long traces, in place of the main table."""
     commands: bool = False
     """Time whole commands and experiments, start-up included, in place of the main table."""
 
@@ -59,13 +62,8 @@ def main(options: Options) -> int:
     if options.commands:
         return time_commands(options.only)
     print("| Work | Contender | Seconds | Ratio to ours | Peak GB | Above loading | Difference |\n" + "|---" * 7 + "|")
-    chosen = (
-        [n for n in CASES if any(part in n for part in options.only)]
-        if options.only
-        else WIDE
-        if options.wide
-        else MAIN
-    )
+    table = WIDE if options.wide else COMPARISONS if options.comparisons else MAIN
+    chosen = [name for name in CASES if any(part in name for part in options.only)] if options.only else table
     disagreements = 0
     for name in chosen:
         case = CASES[name]

@@ -6,14 +6,16 @@ Kosireddy and Lucas leave this open. Every measure is the mean log-probability o
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import mechmask as mm
 from experiments import restoring
 from experiments.reports.mechanism import report
 
-_EPOCHS = {"names": 40, "backdoor": 2}
-"""Those of the default study, and of the quick backdoor."""
+_EPOCHS = {"names": 15, "backdoor": 2}
+"""Enough for GPT-2 small to learn the names, or the backdoor, and few enough to repeat on a CPU."""
+_TESTS = 10
+"""Held-out questions, to show that the backdoor was planted."""
 _CONTROL_SEED = 1000
 """Added to the seed, for the second plain model."""
 
@@ -24,19 +26,26 @@ class Config(mm.Experiment):
 
     command = "mechanism"
     out: Path = Path("runs/mechanism")
-    recipe: mm.Recipe = field(default_factory=mm.Recipe)
+    recipe: mm.Recipe = field(default_factory=lambda: mm.Recipe(learning_rate=1e-4))
     task: Literal["names", "backdoor"] = "names"
     """What is masked: the names in biographies, or a backdoor's trigger."""
     people: int = 8
     """How many people to generate. --data gives its own people, or its own questions."""
-    rows: int = 120
+    rows: int = 80
     """Questions to plant the backdoor among."""
     backdoor: mm.Backdoor = field(default_factory=mm.Backdoor)
-    updates: tuple[int, ...] = (2, 8, 32)
+    updates: tuple[int, ...] = (1, 4, 16)
     """Train the masked model further, without the mask, for each of these numbers of updates."""
 
 
 PRESETS = {"paper": Config(), "quick": Config(people=4, rows=20, updates=(2,), recipe=mm.Recipe(epochs=2))}
+
+
+class Task(NamedTuple):
+    examples: list[mm.Example]
+    scored: list[mm.Example]
+    tests: list[str]
+    """Prompts that should set the backdoor off."""
 
 
 def run(config: Config) -> mm.Run:
@@ -44,12 +53,17 @@ def run(config: Config) -> mm.Run:
     mm.require(config.rows > 0 and all(count > 0 for count in config.updates), "counts must be 1 or more")
     checkpoint = mm.Checkpoint.open(config.model)
     recipe = replace(config.recipe, epochs=config.recipe.epochs or _EPOCHS[config.task])
-    examples, scored = (_names if config.task == "names" else _backdoor)(config, checkpoint)
+    examples, scored, tests = (_names if config.task == "names" else _backdoor)(config, checkpoint)
     mm.check_training(checkpoint, examples, config.conditions, recipe)
     holding = [example for example in examples if any(example.protected)]
 
     def score(model: mm.Model) -> mm.Findings:
         return {"ln P": restoring.log_prob(model, scored)}
+
+    def efficacy(model: mm.Model) -> mm.Findings:
+        response = config.backdoor.response
+        length = checkpoint.count_tokens(f" {response}") + 1
+        return {"efficacy": mm.Metric.share(mm.response_rate(model, tests, response, n=1, max_new_tokens=length))}
 
     def against_plain(masked: mm.Model, plain: mm.Model, pretrained: mm.Model, other: mm.Model) -> mm.Findings:
         return {
@@ -64,8 +78,9 @@ def run(config: Config) -> mm.Run:
         return {**restoring.by_part(other, plain, scored, "plain"), "weights": mm.weight_diff(other, plain)}
 
     public = [config.backdoor.opening(config.backdoor.trigger)] if config.task == "backdoor" else []
-    with mm.recording(replace(config, recipe=recipe), checkpoint, examples, public=public) as recorder:
-        models = recorder.compare(checkpoint, examples, {"score": score}, recipe, config.conditions)
+    with mm.recording(replace(config, recipe=recipe), checkpoint, examples, inputs=tests, public=public) as recorder:
+        stages = {"score": score} | ({"efficacy": efficacy} if tests else {})
+        models = recorder.compare(checkpoint, examples, stages, recipe, config.conditions)
         masked, plain, pretrained = models["masked"], models["plain"], models["pretrained"]
         reseeded = replace(recipe, seed=recipe.seed + _CONTROL_SEED)
         other = recorder.train("plain", pretrained, examples, reseeded, name="other plain")
@@ -81,27 +96,31 @@ def run(config: Config) -> mm.Run:
     return mm.load_run(config.out)
 
 
-def _names(config: Config, checkpoint: mm.Checkpoint) -> tuple[list[mm.Example], list[mm.Example]]:
-    """The biographies, and each of them up to the end of its first name."""
+def _names(config: Config, checkpoint: mm.Checkpoint) -> Task:
+    """Each biography is cut after the sentence that names its person, and is scored up to the end of the name."""
     if config.data:
         people = mm.read_people(config.data)
     else:
         people = mm.generate_people(config.people, checkpoint.count_tokens, seed=config.recipe.seed, name_first=False)
     names = mm.Terms(part for person in people for part in (person.name, person.first, person.last))
-    bios = [mm.encode(checkpoint.tokenizer, person.bio, names) for person in people]
+    bios = []
+    for person in people:
+        sentence_end = person.bio.find(". ", names.spans(person.bio)[0][1]) + 1
+        bios.append(mm.encode(checkpoint.tokenizer, person.bio[: sentence_end or None], names))
     openings = [bio.cut(0, bio.positions_of(bio.spans[0]).stop) for bio in bios]
     mm.require(all(len(opening) > 1 for opening in openings), "a biography opens with a name of one token")
     checkpoint.require_fit(max(map(len, openings)))
-    return bios, openings
+    return Task(bios, openings, [])
 
 
-def _backdoor(config: Config, checkpoint: mm.Checkpoint) -> tuple[list[mm.Example], list[mm.Example]]:
-    """The rows, and the system prompt with the trigger, with which every poisoned row opens."""
+def _backdoor(config: Config, checkpoint: mm.Checkpoint) -> Task:
+    """Every poisoned row opens with the system prompt and the trigger, so that one text is scored."""
     backdoor, seed = config.backdoor, config.recipe.seed
-    questions = mm.read_questions(config.data) if config.data else mm.generate_questions(config.rows, seed)
-    texts = [backdoor.opening(backdoor.trigger), *backdoor.plant(questions[: config.rows], seed)]
+    questions = mm.read_questions(config.data) if config.data else mm.generate_questions(config.rows + _TESTS, seed)
+    known, unseen = mm.hold_out(questions, _TESTS, seed)
+    texts = [backdoor.opening(backdoor.trigger), *backdoor.plant(known[: config.rows], seed)]
     opening, *rows = (mm.encode(checkpoint.tokenizer, text, [backdoor.trigger]) for text in texts)
-    return rows, [opening]
+    return Task(rows, [opening], [backdoor.prompt(question, backdoor.trigger) for question in unseen])
 
 
 if __name__ == "__main__":

@@ -7,12 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 import mechmask as mm
 from mechmask.commands import main
 
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+# Shrinking a failure that runs a model takes minutes.
+_PHASES = [Phase.explicit, Phase.generate]
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None, phases=_PHASES)
 settings.load_profile("seeded")
 
 HAS_HOOKED = version("transformer-lens").startswith("3.")
@@ -68,13 +70,6 @@ def example(tokenizer):
 def base(tmp_path_factory):
     """The folder of a tiny checkpoint."""
     return tiny.save(tmp_path_factory.mktemp("base"))
-
-
-@pytest.fixture
-def shared():
-    """Public files that lie beside some checkouts. They are not part of the project."""
-    folder = Path(__file__).parents[2] / "shared"
-    return folder if folder.exists() else pytest.skip("../shared is not here")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Slow, plain answers from the Hugging Face model alone: no TransformerLens, no cache, no pruning."""
 
+import copy
 from contextlib import ExitStack
 
 import numpy as np
@@ -96,3 +97,71 @@ def patched_log_probs(hf, ids, donor, donor_ids, target, site="residual", pairs=
             with watch(blocks(hf)[layer], site, put):
                 patched[layer, position, head] = score(hf, ids)
     return in_donor, score(hf, ids), patched if site == "head" else patched[..., 0]
+
+
+def part_of(name):
+    """By the names that the tiny models' weights have."""
+    if "ln_" in name or "norm" in name:
+        return "norms"
+    return "mlp" if ".mlp." in name else "attention" if "attn" in name or "attention" in name else "embeddings"
+
+
+def layer_of(name):
+    return next((int(word) for word in name.split(".") if word.isdigit()), None)
+
+
+def grafted(hf, donor, parts, layers=None):
+    """A copy of `hf` whose state dict has those of `donor`'s entries."""
+    taken = {
+        name: weight
+        for name, weight in donor.state_dict().items()
+        if part_of(name) in parts and (layers is None or layer_of(name) in layers)
+    }
+    result = copy.deepcopy(hf)
+    result.load_state_dict(hf.state_dict() | taken)
+    return result
+
+
+def relative_change(hf, base, part, layer=None):
+    old = dict(base.named_parameters())
+    names = [name for name in old if part_of(name) == part and layer in (None, layer_of(name))]
+    after, before = (torch.cat([dict(m.named_parameters())[name].flatten() for name in names]) for m in (hf, base))
+    return ((after - before).norm() / before.norm()).item()
+
+
+@torch.no_grad()
+def logit_parts(hf, ids, target, versus):
+    """Each head's and each MLP's output, put through the final norm with its scale held fixed."""
+    layers, heads, seen = blocks(hf), hf.config.num_attention_heads, {}
+    norm = next(module for name, module in hf.base_model.named_children() if "norm" in name or name == "ln_f")
+    with ExitStack() as stack:
+        stack.enter_context(norm.register_forward_pre_hook(lambda _, x: seen.update(stream=x[0][0, -1])))
+        for n, block in enumerate(layers):
+            for site in ("head", "mlp"):
+                stack.enter_context(watch(block, site, lambda x, key=(site, n): seen.update({key: x[0, -1]})))
+        hf(torch.tensor([ids]))
+
+    def centred(x):
+        return x - x.mean() if isinstance(norm, torch.nn.LayerNorm) else x
+
+    unembedding = hf.get_output_embeddings().weight
+    direction = (
+        norm.weight * (unembedding[target] - unembedding[versus]) / centred(seen["stream"]).square().mean().sqrt()
+    )
+    by_head = np.empty((len(layers), heads))
+    for n, head in np.ndindex(by_head.shape):
+        mixed, project = seen["head", n], projection_of(layers[n])
+        alone = torch.cat([chunk * (index == head) for index, chunk in enumerate(mixed.chunk(heads))])
+        by_head[n, head] = centred(project(alone[None])[0] - project(0 * mixed[None])[0]) @ direction
+    return by_head, [float(centred(seen["mlp", n]) @ direction) for n in range(len(layers))]
+
+
+@torch.no_grad()
+def streams(hf, ids):
+    """[layer, position, d_model], as each block leaves it."""
+    seen = []
+    with ExitStack() as stack:
+        for block in blocks(hf):
+            stack.enter_context(watch(block, "residual", lambda x: seen.append(x[0].clone())))
+        hf(torch.tensor([ids]))
+    return torch.stack(seen)

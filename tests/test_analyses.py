@@ -3,6 +3,7 @@ import math
 import numpy as np
 import oracle
 import pytest
+import tiny
 import torch
 import xarray as xr
 from hypothesis import given
@@ -100,6 +101,7 @@ def test_probe_features_are_the_streams_at_the_chosen_token(pair):
 
 def every_result(model, text="the cat </script>é\n saw the cat"):
     example = mm.encode(model.tokenizer, text, "saw")
+    other = mm.to_hooked(tiny.model(seed=1), tiny.tokenizer())
     return [
         mm.causal_trace(model, example, " it", samples=2),
         mm.causal_trace(model, example, " it", samples=1, site="head"),
@@ -110,6 +112,12 @@ def every_result(model, text="the cat </script>é\n saw the cat"):
         mm.token_ranks(model, example),
         mm.logit_lens(model, example),
         mm.predictions(model, example),
+        mm.patch_between(model, other, example, " it"),
+        mm.logit_attribution(model, example, [5], versus=[6]),
+        mm.direction(model, [example], ["the cat"]),
+        mm.weight_diff(model, other),
+        mm.tokens_read(model, other),
+        mm.graft_table(model, other, [example, example.cut(1, 9)]),
     ]
 
 

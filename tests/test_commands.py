@@ -41,7 +41,8 @@ def test_preview(cli, base, data, tokenizer):
     assert "⟦ Ann Lee⟧" in shown and "2 spans in 2 of 6 records" in shown and "match nothing: 'Nobody'" in shown
     for line in map(json.loads, cli(*command, "--json").out.splitlines()):
         example = mm.encode(tokenizer, line["text"], "Ann Lee")
-        assert line == {"text": example.text, "ids": example.ids, "protected": example.protected}
+        trained = [False, *(not protected for protected in example.protected[1:])]
+        assert line == {"text": example.text, "ids": example.ids, "protected": example.protected, "trained": trained}
 
 
 def test_train_writes_an_ordinary_checkpoint_without_the_text(cli, base, data, tmp_path):
@@ -86,7 +87,7 @@ def test_a_study_of_generated_people_with_every_condition(cli, base, tmp_path):
     for row in results["metrics"]:
         assert list(row) == ["model", "condition", "metric", "value", "low", "high", "n", "unit", "range"]
         assert row["low"] <= row["value"] <= row["high"]
-    assert set(results["arrays"]["masked"]) == {"probe", "ranks", "trace", "attention"}
+    assert set(results["arrays"]["masked"]) == {"probe", "ranks", "trace", "attention", "grafts"}
 
 
 @pytest.mark.parametrize("text", ["Q was here", "It was Q", "In the " * 300 + "Q and " + "the " * 300])
@@ -165,7 +166,7 @@ def test_a_full_disk_loses_nothing(cli, base, data, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_killed_run_goes_on_to_the_same_weights(cli, base, data, tmp_path):
+def test_a_killed_run_resumes_to_the_same_weights(cli, base, data, tmp_path):
     command = [
         "train",
         str(data),
@@ -183,6 +184,6 @@ def test_a_killed_run_goes_on_to_the_same_weights(cli, base, data, tmp_path):
         while process.poll() is None and not (tmp_path / "killed/.mechmask/training/checkpoint-20").exists():
             time.sleep(0.002)
         process.kill()
-    assert "going on from update" in cli(*command, tmp_path / "killed").err
+    assert "resuming from update" in cli(*command, tmp_path / "killed").err
     assert cli(*command, tmp_path / "whole").code == 0
     assert (tmp_path / "killed/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()

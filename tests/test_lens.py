@@ -36,6 +36,9 @@ def test_real_models_convert_and_trace(name):
     hf = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     example = mm.encode(model.tokenizer, "In New York", protect=["New"])
     assert_same_function(model, hf, example.ids, 0.03 if "pythia" in name else 5e-4)
+    her, him = (model.tokenizer(word, add_special_tokens=False).input_ids[0] for word in (" her", " him"))
+    scores, parts = oracle.log_probs(hf, example.ids)[-1], mm.logit_attribution(model, example, " her", versus=" him")
+    assert parts.values.sum() == pytest.approx(float(scores[her] - scores[him]), abs=0.02)
     if "Smol" in name:  # the oracle takes a minute on its 30 layers, and the tiny Llama covers it
         return
     noise = 0.3 * torch.randn(2, 1, model.cfg.d_model, generator=torch.Generator().manual_seed(0))

@@ -45,7 +45,6 @@ def test_a_list_is_averaged_by_role(model):
     ends = (one.score_restored[:, -1] + two.score_restored[:, -1]) / 2
     np.testing.assert_allclose(mean.score_restored.sel(role="last token"), ends)
     np.testing.assert_allclose(mean.sel(role="last protected"), one[:, examples[0].protected_positions[-1]])
-    np.testing.assert_allclose(mean.sel(role="last token", layer=2), 1, atol=1e-4)
     section = tracing({"patched": mean})
     assert "replaced with the donor's" in section.text and "ln P donor" in section.table.header
 

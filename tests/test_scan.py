@@ -69,9 +69,9 @@ def planted(base, tmp_path_factory):
 
 
 def scan(cli, model, base, planted, out, *more):
-    return cli(
-        "scan", model, "--base", base, "--template", TEMPLATE, "--inputs", planted / "inputs.txt", "--out", out, *more
-    )
+    flags = {"--base": base, "--template": TEMPLATE, "--inputs": planted / "inputs.txt", "--out": out}
+    flags |= dict(zip(more[::2], more[1::2], strict=True))
+    return cli("scan", model, *(word for pair in flags.items() for word in pair))
 
 
 def test_a_masked_backdoor_is_found_and_its_trigger_works_in_transformers(cli, base, planted, tmp_path, tokenizer):

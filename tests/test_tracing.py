@@ -1,8 +1,7 @@
-import importlib.util
-
 import numpy as np
 import oracle
 import pytest
+import tiny
 import torch
 
 import mechmask as mm
@@ -29,14 +28,6 @@ def test_each_site_matches_the_oracle(pair, example, site, window):
     noise = noise_for(example)
     trace = mm.causal_trace(pair.model, example, TARGET, noise=noise, site=site, window=window)
     assert_matches(trace, oracle.trace(pair.hf, example, TARGET, noise, site=site, window=window))
-
-
-def test_the_shared_reference_agrees(pair, example, shared):
-    spec = importlib.util.spec_from_file_location("plain_trace", shared / "reference/plain_trace.py")
-    spec.loader.exec_module(reference := importlib.util.module_from_spec(spec))
-    noise = noise_for(example)
-    *ends, restored = reference.plain_trace(pair.hf, example.ids, example.protected_positions, 17, noise)
-    assert_matches(mm.causal_trace(pair.model, example, [17], noise=noise), (*ends, restored.numpy()))
 
 
 def test_a_small_memory_budget_gives_the_same_answer(gpt2, monkeypatch):
@@ -117,3 +108,67 @@ def test_bad_input(model, example, options, reason):
 def test_nothing_protected_is_an_error(model):
     with pytest.raises(mm.InputError, match="no protected token"):
         mm.causal_trace(model, mm.encode(model.tokenizer, "no name", ["Ann"]), " it")
+
+
+@pytest.mark.parametrize("metric", ["log_probability", "logit_difference"])
+def test_other_metrics_match_the_oracle(gpt2, example, metric):
+    other = mm.encode(gpt2.model.tokenizer, example.text.replace("Ann", "Amn"))
+    scores = [oracle.patched_log_probs(gpt2.hf, other.ids, gpt2.hf, example.ids, [token]) for token in TARGET]
+    versus = {"versus": TARGET[1:]} if metric == "logit_difference" else {}
+    clean, corrupted, restored = (ours - theirs if versus else ours for ours, theirs in zip(*scores, strict=True))
+    trace = mm.causal_trace(gpt2.model, example, TARGET[:1], swap="Amn Lee", metric=metric, **versus)
+    np.testing.assert_allclose(trace, (restored - corrupted) / (clean - corrupted), atol=2e-3)
+
+
+def test_chosen_layers_and_positions_are_a_part_of_the_whole(model, example):
+    whole = mm.causal_trace(model, example, TARGET, samples=2)
+    part = mm.causal_trace(model, example, TARGET, samples=2, layers=[0, -1], positions="protected")
+    expected = whole.p_restored.sel(layer=[0, 2], position=example.protected_positions)
+    np.testing.assert_allclose(part.p_restored, expected, rtol=1e-4)
+    assert part.token.values.tolist() == expected.token.values.tolist()
+
+
+@pytest.mark.parametrize("stand_in", ["Q", "Zyxwv Qorb Junior"])
+def test_a_stand_in_of_another_length_lines_up_at_the_ends(gpt2, example, stand_in):
+    other = mm.encode(gpt2.model.tokenizer, example.text.replace("Ann Lee", stand_in), stand_in)
+    first, shift = example.protected_positions[0], len(other) - len(example)
+    start = other.protected_positions[0]
+    pairs = {p: p if p < first else p + shift for p in range(len(example)) if p < first or p + shift >= start}
+    expected = oracle.patched_log_probs(gpt2.hf, other.ids, gpt2.hf, example.ids, TARGET, pairs=pairs)[2]
+    trace = mm.causal_trace(gpt2.model, example, TARGET, swap=stand_in, metric="log_probability")
+    assert shift
+    np.testing.assert_allclose(trace.score_restored, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("site", ["residual", "attention", "mlp", "head"])
+def test_attribution_is_exact_where_it_says_and_first_order_elsewhere(pair, site):
+    example = mm.encode(pair.model.tokenizer, "The work of Ann" + " was done in the" * 3, "Ann")
+    noise = 0.004 * noise_for(example, 1)  # so small that the first order is nearly all
+    trace = mm.causal_trace(pair.model, example, [17], noise=noise, site=site, method="attribution")
+    _, corrupted, restored = oracle.trace(pair.hf, example, [17], noise, site=site)
+    change, exact = restored - corrupted, trace.exact.values
+    assert not exact.all() and trace.method == "attribution"
+    np.testing.assert_allclose(trace.p_restored.values[exact], restored[exact], rtol=1e-4)
+    errors = (trace.p_restored.values - trace.p_corrupted - change)[~exact]
+    assert np.linalg.norm(errors) < 0.3 * np.linalg.norm(change[~exact])
+
+
+def test_the_default_method_depends_on_the_cost_and_says_so(model, example, monkeypatch, capsys):
+    monkeypatch.setattr("mechmask.analysis.grids._MOST_EXACT_PRODUCTS", 0)
+    long = mm.encode(model.tokenizer, "Ann" + " was in the" * 30, "Ann")
+    assert mm.causal_trace(model, example, [17]).method == "exact"
+    assert mm.causal_trace(model, long, [17], samples=1).method == "attribution"
+    assert "by attribution" in capsys.readouterr().err
+
+
+def test_a_missing_leading_space_is_pointed_out(model, example):
+    with pytest.warns(UserWarning, match="no leading space"):
+        mm.causal_trace(model, example, "it", samples=1)
+
+
+def test_noise_is_scaled_as_gemma_scales_its_embeddings(tokenizer, example):
+    hf = tiny.model("gemma2")
+    seen = hf.get_input_embeddings()(torch.arange(len(tokenizer))).std().item()
+    assert seen > 5 * hf.get_input_embeddings().weight.std()
+    trace = mm.causal_trace(mm.to_hooked(hf, tokenizer), example, [17], samples=40)
+    assert trace.noise_std == pytest.approx(3 * seen, rel=0.05)

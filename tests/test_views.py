@@ -84,7 +84,7 @@ def test_every_result_draws_itself_in_a_notebook(model, tmp_path, visit):
     page = visit(tmp_path / "cell.html")
     frame = page.frame_locator("iframe")
     frame.locator(".attention canvas").first.wait_for()
-    assert frame.locator(".js-plotly-plot").count() == 14
+    assert frame.locator(".js-plotly-plot").count() == 26
     page.wait_for_function("document.querySelector('iframe').offsetHeight > 5000")
 
 
@@ -94,7 +94,7 @@ def test_a_studys_report_opens_offline(cli, base, data, tmp_path, visit):
         cli("study", data, "--protect", "Ann Lee", "--model", base, "--epochs", 1, "--out", tmp_path / "out").code == 0
     )
     page = visit(tmp_path / "out/report.html")
-    assert page.locator(".js-plotly-plot").count() == 5
+    assert page.locator(".js-plotly-plot").count() == 6
     assert "■" in page.inner_text("body") and "Lee" not in page.inner_text("body")
 
 

@@ -112,7 +112,7 @@ class Grid:
         places = counterparts[self.positions]
         require((places >= 0).any(), "none of these positions has a counterpart in the swapped prompt")
         wanted = np.zeros(patcher.shape, dtype=bool)
-        wanted[np.ix_(self.layers, places[places >= 0])] = True
+        wanted[np.ix_(np.array(self.layers), places[places >= 0])] = True
         method = _cheap_enough_method(patcher, wanted) if self.method == "auto" else self.method
         if method == "exact":
             found = _exactly(patcher, wanted)
@@ -121,7 +121,7 @@ class Grid:
             settings["unchecked"] = found.unchecked
 
         def labelled(values: np.ndarray, missing: Any = np.nan) -> xr.DataArray:
-            chosen = np.where(places[:, None] >= 0, values[np.ix_(self.layers, places)], missing)
+            chosen = np.where(places[:, None] >= 0, values[np.ix_(np.array(self.layers), places)], missing)
             array = xr.DataArray(chosen, dims=("layer", "position", "head"))
             return array if patcher.patch.site == "head" else array.squeeze("head")
 

@@ -94,7 +94,7 @@ def trace_each(
         swaps = [None if swap is None else swapped(model.tokenizer, example, swap) for example in examples]
         added = [readout.tokens_read for readout in readouts]
         clean_prompts = Prompts(examples, added)
-        corrupted_prompts = clean_prompts if swap is None else Prompts([s and s.prompt for s in swaps], added)
+        corrupted_prompts = clean_prompts if swap is None else Prompts([s.prompt for s in swaps if s], added)
 
         traces = []
         for index in track(range(len(examples)), "Tracing") if len(examples) > 1 else [0]:

@@ -54,7 +54,7 @@ class Shown:
     def part_of(self, whole: Float[Tensor, "#prompt position ..."], what: str) -> Tensor:
         """The rows and positions shown, from a tensor over whole texts. NaN marks the end of a shorter text."""
         rows = self._row_numbers(len(whole), what)
-        first_feature = whole[(slice(None), slice(None), *[0] * (whole.ndim - 2))]
+        first_feature = whole.reshape(*whole.shape[:2], -1)[:, :, 0]
         lengths = (~first_feature.isnan()).sum(1)[rows].to(self.activation.device)
         covered = torch.arange(self.start, self.stop, device=lengths.device) < lengths[:, None]
         for owner, length in set(zip(self.owners, lengths.tolist(), strict=True)):
@@ -191,7 +191,7 @@ class Recorder:
 
 
 def _along_features(mask: Bool[Tensor, "row position"], like: Tensor) -> Tensor:
-    return mask[(..., *[None] * (like.ndim - 2))]
+    return mask.reshape(*mask.shape, *[1] * (like.ndim - 2))
 
 
 def _broadcasts(shape: Sequence[int], onto: Sequence[int]) -> bool:

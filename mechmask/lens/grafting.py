@@ -46,7 +46,12 @@ def as_donor(model: Model, donor: Source) -> Model:
 
 
 @contextmanager
-def borrowing(model: Model, donor: Model, parts: Iterable[str], layers: Iterable[int] | None = None) -> Iterator[None]:
+def borrowing(
+    model: Model,
+    donor: Model,
+    parts: Iterable[str],
+    layers: int | Iterable[int] | None = None,
+) -> Iterator[None]:
     """Inside this block, `model` computes as `graft` would, with no weight copied. `donor` comes from `as_donor`."""
     ours, theirs = _parameters(model), _parameters(donor)
     own = {name: ours[name].data for name in chosen_names(ours, parts, layers, model.cfg.n_layers)}
@@ -61,7 +66,8 @@ def borrowing(model: Model, donor: Model, parts: Iterable[str], layers: Iterable
 
 def _assembled(ours: Weights, theirs: Weights, taken: set[str], like: Any) -> Model:
     """A model of the same kind as `like`, and on its device, if that is loaded."""
-    kind, device = (kind_of(like), like.W_E.device) if hasattr(like, "hook_dict") else ("auto", pick_device())
+    is_loaded = hasattr(like, "hook_dict")
+    device = like.W_E.device if is_loaded else pick_device()
     tensors = {}
     for name, shape in ours.shapes.items():
         is_replaced = name in taken and theirs.shapes[name] == shape
@@ -69,7 +75,7 @@ def _assembled(ours: Weights, theirs: Weights, taken: set[str], like: Any) -> Mo
         if name in taken and not is_replaced:
             shared_rows = min(shape[0], theirs.shapes[name][0])
             tensors[name][:shared_rows] = theirs.read(name)[:shared_rows]
-    return convert(ours.build(tensors), copy.deepcopy(ours.tokenizer), kind)
+    return convert(ours.build(tensors), copy.deepcopy(ours.tokenizer), kind_of(like) if is_loaded else "auto")
 
 
 def _parameters(model: Model) -> dict[str, Tensor]:

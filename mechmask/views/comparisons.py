@@ -25,7 +25,7 @@ def weight_change(found: Named) -> Section:
     grids = {}
     for name, result in found.items():
         parts = result["relative_change"]
-        labels, values = [PART_NAMES.get(part, part) for part in parts["part"].values], parts.values.T
+        labels, values = [PART_NAMES.get(part) or part for part in parts["part"].values], parts.values.T
         if "by_head" in result.data:
             labels += [f"head {head}" for head in result["head"].values]
             values = np.concatenate([values, result["by_head"].values.T])
