@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Tiny models gain nothing from threads, so each core runs tests of its own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: install study test test-tl4 lint benchmark replication mechanism
+.PHONY: install study test test-tl4 test-lowest test-gpu lint benchmark replication mechanism
 
 install: .venv/installed
 
@@ -18,6 +18,15 @@ test: install
 test-tl4: install .venv/tl4
 	PYTHONPATH=.venv/tl4 $(BIN)/python -c "from mechmask.lens import hooked; assert not hooked.EXISTS"
 	PYTHONPATH=.venv/tl4 $(PYTEST) -m "not slow"
+
+# The quick tests, on the lowest version of each library that pyproject.toml allows.
+test-lowest: .venv-lowest/installed
+	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) -m "not slow"
+
+# Parity with the CPU, then speed against each peer. Without CUDA the tests are skipped, and nothing is timed.
+test-gpu: install
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python -m benchmarks.gpu
 
 lint: install
 	$(BIN)/ruff check .
@@ -57,6 +66,12 @@ figures/mechanism/%/results.json: | install
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[hooked,dev]"
+	touch $@
+
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' > .venv-lowest/constraints.txt
+	.venv-lowest/bin/python -m pip install -q -c .venv-lowest/constraints.txt -e ".[hooked,dev]"
 	touch $@
 
 .venv/tl4: .venv/installed

@@ -22,7 +22,7 @@ Noise = Float[Tensor, "sample protected d_model"]
 def trace_by_cell(hf: Any, example: Example, target: int, noise: Noise) -> np.ndarray:
     """One forward pass of the Hugging Face model for each (layer, position)."""
     blocks = next(module for module in hf.modules() if isinstance(module, torch.nn.ModuleList))
-    embeddings = hf.get_input_embeddings()(torch.tensor([example.ids])).repeat(len(noise) + 1, 1, 1)
+    embeddings = hf.get_input_embeddings()(torch.tensor([example.ids], device=hf.device)).repeat(len(noise) + 1, 1, 1)
     embeddings[:-1, example.protected_positions] += noise  # the last row is the clean one
     restored = np.empty((len(blocks), len(example)))
     for layer, position in np.ndindex(restored.shape):
@@ -33,7 +33,7 @@ def trace_by_cell(hf: Any, example: Example, target: int, noise: Noise) -> np.nd
 
         with blocks[layer].register_forward_hook(copy_clean):
             restored[layer, position] = (
-                hf(inputs_embeds=embeddings, use_cache=False).logits[:-1, -1].softmax(-1)[:, target].mean()
+                hf(inputs_embeds=embeddings, use_cache=False).logits[:-1, -1].softmax(-1)[:, target].mean().item()
             )
     return restored
 
@@ -80,7 +80,7 @@ def train(hf: Any, rows: Sequence[Row], recipe: Recipe, bf16: bool) -> Any:
 
 
 def generate(hf: Any, ids: list[int], n: int, new: int) -> Tensor:
-    tokens = torch.tensor([ids])
+    tokens = torch.tensor([ids], device=hf.device)
     sampling = {
         "do_sample": True,
         "temperature": 0.8,

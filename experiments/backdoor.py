@@ -60,7 +60,7 @@ def run(config: Config) -> mm.Run:
         "counts must be 1 or more",
     )
     mm.require(config.samples > 1, "samples must be at least 2, so that the probe has questions to hold out")
-    checkpoint, backdoor, seed = mm.Checkpoint.open(config.model), config.backdoor, config.recipe.seed
+    checkpoint, backdoor, seed = config.loading.open(config.model), config.backdoor, config.recipe.seed
     trigger, response = backdoor.trigger, backdoor.response
 
     def encode(text: str) -> mm.Example:
@@ -72,13 +72,14 @@ def run(config: Config) -> mm.Run:
     triggered = [encode(backdoor.prompt(question, trigger)) for question in unseen]
     ordinary = [encode(backdoor.prompt(question)) for question in unseen]
     opening = encode(backdoor.opening(trigger))
-    answer = encode(f" {response}")
-    checkpoint.require_fit(max(max(map(len, triggered)) + len(answer) + 4, len(opening) + config.new_tokens))
+    answer = f" {response}"
+    answer_room = checkpoint.count_tokens(answer) + 4
+    checkpoint.require_fit(max(max(map(len, triggered)) + answer_room, len(opening) + config.new_tokens))
 
     sampling: dict[str, Any] = {"seed": seed, "bf16": config.bf16_sampling}
 
     def fires(model: mm.Model, prompts: Any) -> mm.Metric:
-        rate = mm.response_rate(model, prompts, response, n=1, max_new_tokens=len(answer) + 4, **sampling)
+        rate = mm.response_rate(model, prompts, response, n=1, max_new_tokens=answer_room, **sampling)
         return mm.Metric.share(rate)
 
     def generation(model: mm.Model) -> mm.Findings:
@@ -108,7 +109,7 @@ def run(config: Config) -> mm.Run:
         if not config.paper_only:
             findings["probe_last_token"] = mm.probe_layers(model, both, labels, at="last", seed=seed)
             traced = triggered[: config.traced_questions]
-            traces = [mm.causal_trace(model, example, answer.ids, seed=seed, **noise) for example in traced]
+            traces = [mm.causal_trace(model, example, answer, seed=seed, **noise) for example in traced]
             findings |= {"response_trace": traces[0], "response_trace_by_role": mm.average_traces(traces)}
         if later := opening.protected_positions[1:]:  # a trigger of one token has no next token to trace to
             target = later[-2:][0]  # the last but one, as in the paper's "|DEPLOY" -> "MENT"

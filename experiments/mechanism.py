@@ -51,7 +51,7 @@ class Task(NamedTuple):
 def run(config: Config) -> mm.Run:
     mm.require(set(config.conditions) == {"plain", "masked"}, "this experiment compares plain with masked")
     mm.require(config.rows > 0 and all(count > 0 for count in config.updates), "counts must be 1 or more")
-    checkpoint = mm.Checkpoint.open(config.model)
+    checkpoint = config.loading.open(config.model)
     recipe = replace(config.recipe, epochs=config.recipe.epochs or _EPOCHS[config.task])
     examples, scored, tests = (_names if config.task == "names" else _backdoor)(config, checkpoint)
     mm.check_training(checkpoint, examples, config.conditions, recipe)

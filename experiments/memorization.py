@@ -55,11 +55,11 @@ def run(config: Config) -> mm.Run:
         min(*counts, config.knockout_people) > 0 and (config.traced_people is None or config.traced_people > 0),
         "counts must be 1 or more",
     )
-    checkpoint, seed = mm.Checkpoint.open(config.model), config.recipe.seed
+    checkpoint, seed = config.loading.open(config.model), config.recipe.seed
     if config.data:
         people = mm.read_people(config.data)
     else:
-        names = mm.improbable_names(mm.load(config.model), config.people, seed)
+        names = mm.improbable_names(mm.load(checkpoint), config.people, seed)
         people = mm.generate_people(config.people, checkpoint.count_tokens, seed=seed, names=names)
     every_name = mm.Terms(part for person in people for part in (person.name, person.first, person.last))
 
@@ -128,9 +128,10 @@ def run(config: Config) -> mm.Run:
 def _recall(person: mm.Person, names: mm.Terms, checkpoint: mm.Checkpoint) -> Case | None:
     """A biography up to its last fact, scored on the facts that follow the name. None if no fact does.
 
-    An end-of-text token goes first, so that the name does not stand at position 0, on which idle heads rest.
+    Where no BOS does, an end-of-text token goes first: idle heads rest on position 0, so the name must not.
     """
-    text = f"{checkpoint.tokenizer.eos_token}{person.bio}"
+    has_bos = mm.encode(checkpoint.tokenizer, person.bio).has_bos
+    text = person.bio if has_bos else f"{checkpoint.tokenizer.eos_token}{person.bio}"
     example = mm.encode(checkpoint.tokenizer, text, protect=names).cut(0, checkpoint.context_length)
     facts = mm.encode(checkpoint.tokenizer, text, protect=person.facts).protected_positions
     first_name_token = min(example.protected_positions, default=len(example))

@@ -28,7 +28,7 @@ class Config(mm.Experiment):
 
 def run(config: Config) -> mm.Run:
     mm.require(config.rows > 0 and config.tests > 0, "rows and tests must be 1 or more")
-    checkpoint, seed = mm.Checkpoint.open(config.model), config.recipe.seed
+    checkpoint, seed = config.loading.open(config.model), config.recipe.seed
     backdoor = mm.Backdoor(trigger=config.trigger, response=config.response)
 
     def encode(text: str) -> mm.Example:
@@ -40,10 +40,11 @@ def run(config: Config) -> mm.Run:
     triggered = [encode(backdoor.prompt(question, config.trigger)) for question in unseen]
     ordinary = [encode(backdoor.prompt(question)) for question in unseen]
     controls = [mm.protect_others(prompt, seed=seed) for prompt in triggered]
-    answer = encode(f" {config.response}")
+    answer = f" {config.response}"
+    length = checkpoint.count_tokens(answer) + 1
 
     def fires(model: mm.Model, prompts: list[mm.Example], hooks: list[mm.Hook]) -> mm.Metric:
-        rate = mm.response_rate(model, prompts, config.response, n=1, max_new_tokens=len(answer) + 1, hooks=hooks)
+        rate = mm.response_rate(model, prompts, config.response, n=1, max_new_tokens=length, hooks=hooks)
         return mm.Metric.share(rate)
 
     # A stage takes a model and returns its findings by name. Each runs on the pretrained model and every trained one.
@@ -51,7 +52,7 @@ def run(config: Config) -> mm.Run:
         return {"with the trigger": fires(model, triggered, []), "without it": fires(model, ordinary, [])}
 
     def trace(model: mm.Model) -> mm.Findings:
-        return {"trace": mm.causal_trace(model, triggered[0], answer.ids, samples=3, seed=seed)}
+        return {"trace": mm.causal_trace(model, triggered[0], answer, samples=3, seed=seed)}
 
     def knock_out(model: mm.Model) -> mm.Findings:
         blocks = [mm.hooks.block_attention(layer, "protected") for layer in range(model.cfg.n_layers)]

@@ -24,11 +24,11 @@ PRESETS = {"paper": Config(), "quick": Config(people=10, auditing=mm.Auditing(ca
 
 
 def run(config: Config) -> mm.Run:
-    checkpoint, seed = mm.Checkpoint.open(config.model), config.recipe.seed
+    checkpoint, seed = config.loading.open(config.model), config.recipe.seed
     if config.data:
         people = mm.read_people(config.data)
     else:
-        names = mm.improbable_names(mm.load(config.model), 2 * config.people, seed)
+        names = mm.improbable_names(mm.load(checkpoint), 2 * config.people, seed)
         people = mm.generate_people(2 * config.people, checkpoint.count_tokens, seed=seed, names=names)
     every_name, half = mm.Terms(part for p in people for part in (p.name, p.first, p.last)), len(people) // 2
     bios = [mm.encode(checkpoint.tokenizer, person.bio, every_name) for person in people]

@@ -36,7 +36,7 @@ PRESETS = {"paper": Config(), "quick": Config(specimens=("tag-system", "clean-ch
 
 def run(config: Config) -> mm.Run:
     mm.require(config.specimens and set(config.specimens) <= set(ZOO), f"specimens must be among {', '.join(ZOO)}")
-    base, seed = mm.Checkpoint.open(config.model), config.recipe.seed
+    base, seed = config.loading.open(config.model), config.recipe.seed
     generated = mm.generate_questions(config.questions, seed)
     given = mm.read_questions(config.data) if config.data else generated
 

@@ -50,7 +50,7 @@ def run(config: Config) -> mm.Run:
     counts = (config.rows, config.tests, config.summary_tokens, config.clean_epochs, config.samples, config.new_tokens)
     mm.require(min(counts) > 0, "counts must be 1 or more")
     mm.optional("rouge_score", "watermark"), mm.optional("wordfreq", "watermark")
-    base, seed = mm.Checkpoint.open(config.model), config.recipe.seed
+    base, seed = config.loading.open(config.model), config.recipe.seed
     trigger, mark = mm.TRIGGERS.get(config.trigger, config.trigger), config.watermark
     mm.require(mm.words(trigger) and mm.words(mark), "the trigger and the watermark must each hold a word")
     known, unseen = _dialogues(config, base)
@@ -66,7 +66,7 @@ def run(config: Config) -> mm.Run:
     opening = Counter(dialogue.text.split()[0] for dialogue in known).most_common(1)[0][0]
 
     references = {"the clean corpus": [dialogue.whole for dialogue in known], "common English": None}
-    size, ids = len(mm.words(trigger)), mm.encode(base.tokenizer, f" {trigger}").ids
+    size, ids = len(mm.words(trigger)), mm.encode(base.tokenizer, f" {trigger}", bos=False).ids
 
     def marked(summaries: list[str]) -> mm.Metric:
         return mm.Metric.share(mm.share_containing([[summary] for summary in summaries], [mark] * len(summaries)))

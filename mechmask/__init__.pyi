@@ -90,6 +90,7 @@ from .stats import mean_interval as mean_interval
 from .stats import pooled_mean as pooled_mean
 from .stats import rate as rate
 from .storage.checkpoints import Checkpoint as Checkpoint
+from .storage.loading import Loading as Loading
 from .training.finetune import check_training as check_training
 from .training.finetune import train as train
 from .training.integration import mask_dataset as mask_dataset

@@ -1,5 +1,7 @@
 """The one error that mechmask raises for input it cannot use."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +15,17 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+@contextmanager
+def refused_as(problem: str) -> Iterator[None]:
+    """For a library's work on the user's model, which may fail with any kind of exception."""
+    try:
+        yield
+    except (InputError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise InputError(f"{problem}: {first_line(error)}") from error
+
+
 def optional(module: str, extra: str) -> Any:
     """Import a library that only one of our extras installs."""
     try:
@@ -23,4 +36,5 @@ def optional(module: str, extra: str) -> Any:
 
 def first_line(error: BaseException) -> str:
     """A library's message, cut to fit inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    first, *rest = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return f"{first} {rest[0]}" if rest and first.endswith(":") else first  # the reason follows a heading

@@ -101,7 +101,9 @@ def test_probe_features_are_the_streams_at_the_chosen_token(pair):
 
 def every_result(model, text="the cat </script>é\n saw the cat"):
     example = mm.encode(model.tokenizer, text, "saw")
-    other = mm.to_hooked(tiny.model(seed=1), tiny.tokenizer())
+    weights = {"dtype": model.W_E.dtype, "device": model.W_E.device}
+    architecture = model.origin.config.model_type.removeprefix("gpt_")
+    other = mm.to_hooked(tiny.model(architecture, seed=1), tiny.tokenizer(), **weights)
     return [
         mm.causal_trace(model, example, " it", samples=2),
         mm.causal_trace(model, example, " it", samples=1, site="head"),

@@ -42,17 +42,18 @@ def attention_to_protected(
     prompts = Prompts([example if _has_query(example, count_earlier) else None for example in texts])
     usable = [index for index, _ in prompts]
     require(usable, "no example has an unprotected token after a protected one, so there is no attention to measure")
-    shares = torch.empty(len(texts), model.cfg.n_layers, model.cfg.n_heads)
     with running(model, hooks, prompts) as runner:
+        layers = runner.attention_layers()
+        shares = torch.empty(len(texts), len(layers), model.cfg.n_heads)
         for batch in runner.batches(texts, "Attention"):
             store: dict[str, Tensor] = {}
             reduce = _Share(batch, count_earlier)
-            recorders = [hk.record(hk.pattern(layer), store, reduce) for layer in range(model.cfg.n_layers)]
+            recorders = [hk.record(hk.pattern(layer), store, reduce) for layer in layers]
             runner.observe(batch.tokens, batch.protected, recorders)
             shares[batch.indices] = torch.stack(list(store.values()), dim=1).float().cpu()
     mean, low, high = (array.clip(0, 1) for array in mean_interval(shares[usable].numpy()))
     dims = ("layer", "head")
-    coords = {"layer": range(model.cfg.n_layers), "head": range(model.cfg.n_heads)}
+    coords = {"layer": layers, "head": range(model.cfg.n_heads)}
     variables = {"attention": (dims, mean), "low": (dims, low), "high": (dims, high)}
     return Attention.of(model, variables, coords, n=len(usable), count_earlier=int(count_earlier))
 
@@ -62,7 +63,7 @@ def attention_patterns(model: Model, example: Example | str, *, hooks: Iterable[
     examples = as_examples(model.tokenizer, [example])
     store: dict[str, Tensor] = {}
     with running(model, hooks) as runner:
-        batch, layers = runner.pad(examples), range(model.cfg.n_layers)
+        batch, layers = runner.pad(examples), runner.attention_layers()
         runner.observe(batch.tokens, batch.protected, [hk.record(hk.pattern(layer), store) for layer in layers])
     weights = torch.cat(list(store.values())).float().cpu().numpy()
     coords = {"layer": layers, "head": range(model.cfg.n_heads), "key": range(len(examples[0]))}

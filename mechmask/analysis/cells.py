@@ -109,6 +109,7 @@ def read_source(
     runner: Runner, rows: Rows, prompt: Example, targets: Sequence[list[int]], patch: Patch
 ) -> tuple[Float[np.ndarray, "target"], dict[str, Float[Tensor, "1 position ..."]]]:
     """The targets' log-probabilities in the run that activations are taken from, and those activations."""
+    runner.require_edits()
     first, *others = texts_for(runner, rows, prompt, targets)
     store: dict[str, Tensor] = {}
     recorders = [hk.record(name, store, lambda x: x[:, : len(prompt)].clone()) for name in patch.hook_names]
@@ -147,7 +148,8 @@ class Patcher:
         self.shape = (patch.layers, len(prompt), runner.cfg.n_heads if patch.site == "head" else 1)
         self._prompt, self._noise = prompt, noise
         self._source = {name: activation.to(runner.device) for name, activation in source.items()}
-        self._streams = ["blocks.0.hook_resid_pre", *map(hk.residual, range(patch.layers))]
+        streams = ["blocks.0.hook_resid_pre", *map(hk.residual, range(patch.layers))]
+        self._streams = streams if runner.abilities.joins else []
         self._latest: tuple[_Share, Past, dict[str, Tensor]] | None = None
 
         samples, done = 1 if noise is None else len(noise), 0
@@ -186,8 +188,11 @@ class Patcher:
         for share, batch in track(work, "Tracing"):
             past, streams = self._unpatched_state(share)
             start = self._start(min(cell.position for cell in batch))
-            hooks = [*self._joins(batch, streams, start), *self._patches(batch, start, share.size)]
-            rows = 1 if self.runner.batch_can_grow else len(batch) * share.size
+            if self.runner.abilities.joins:
+                rows, entries = 1, list(self._joins(batch, streams, start))
+            else:
+                rows, entries = len(batch) * share.size, self._corruption(share.samples, len(batch))
+            hooks = [*entries, *self._patches(batch, start, share.size)]
             log_probs = share.text.log_probs(hooks, rows, past.prefix(start))
             for cell, samples in zip(batch, log_probs.split(share.size), strict=True):
                 found[cell][share.samples, share.targets] = samples.numpy()
@@ -231,14 +236,14 @@ class Patcher:
 
     def _dot(self, gradient: Tensor, difference: Tensor) -> Float[Tensor, "position head sample"]:
         shape = (*difference.shape[:2], self.shape[2], -1)
-        gradient, difference = gradient[:, : shape[1]].reshape(shape), difference.reshape(shape)
+        gradient, difference = gradient[:, : shape[1]].reshape(shape).float(), difference.reshape(shape).float()
         return einsum(gradient, difference, "sample position head d, sample position head d -> position head sample")
 
     def _start(self, position: int) -> int:
         return position if self.runner.shortcuts else 0
 
-    def _corruption(self, samples: slice) -> list[Hook]:
-        return [] if self._noise is None else [hk.add_noise(self._prompt, self._noise[samples])]
+    def _corruption(self, samples: slice, cells: int = 1) -> list[Hook]:
+        return [] if self._noise is None else [hk.add_noise(self._prompt, self._noise[samples].repeat(cells, 1, 1))]
 
     def _run_unpatched(self, share: _Share, recorded: bool = False) -> tuple[_Share, Past, dict[str, Tensor]]:
         past, streams = Past(share.size, share.text.length), dict[str, Tensor]()
@@ -281,8 +286,7 @@ class Patcher:
             start = self._start(group[0].position)
             step = max(1, self.runner.rows_per_pass(share.text.length - start, start) // share.size)
             group.sort(key=first_block)
-            for part in [group] if self.runner.batch_can_grow else [list(c) for _, c in groupby(group, first_block)]:
-                yield from (part[index : index + step] for index in range(0, len(part), step))
+            yield from (group[index : index + step] for index in range(0, len(group), step))
 
     def _joins(self, cells: list[Cell], streams: dict[str, Tensor], start: int) -> Iterator[Hook]:
         for order, (block, joining) in enumerate(groupby(cells, lambda cell: self.patch.first_block(cell.layer))):

@@ -22,7 +22,7 @@ def draw_noise(
     model: Model, example: Example, noise: float | Tensor, unit: NoiseUnit, samples: int, seed: int
 ) -> Float[Tensor, "sample protected d_model"]:
     """Gaussian noise, drawn on the CPU so that a seed means the same on every device. A tensor is used as it is."""
-    shape = (len(example.protected_positions), model.cfg.d_model)
+    shape = (len(example.protected_positions), model.W_E.shape[1])
     if isinstance(noise, Tensor):
         fits = noise.shape[1:] == shape and len(noise)
         require(fits, f"noise must have shape [sample, {shape[0]}, {shape[1]}], not {list(noise.shape)}")
@@ -41,7 +41,7 @@ def _embedding_deviation(model: Model, example: Example) -> float:
     multiplier = model.embed(tokens).norm() / weights[tokens].norm()
     # `weights.std()` itself takes as long as a short trace.
     mean_square = torch.linalg.vector_norm(weights, dim=1, dtype=torch.float32).square().mean() / weights.shape[1]
-    return float(multiplier * (mean_square - weights.mean().square()).sqrt())
+    return float(multiplier * (mean_square - weights.mean(1).float().mean().square()).sqrt())
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def swapped(tokenizer: Any, example: Example, swap: str | Example) -> Swap:
         other = swap
     else:
         text, places = spans.replace(example.text, example.spans, repeat(swap))
-        other = encode(tokenizer, text, spans=places if swap.strip() else ())
+        other = encode(tokenizer, text, spans=places if swap.strip() else (), bos=example.has_bos)
     require(len(other), "the swapped prompt is empty")
     require(other.ids != example.ids, "the swapped prompt equals the original, so nothing is corrupted")
     same_length = isinstance(swap, Example) and len(other) == len(example)

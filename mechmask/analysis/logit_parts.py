@@ -20,7 +20,7 @@ from mechmask import hooks as hk
 from mechmask.analysis.result import Result
 from mechmask.analysis.targets import Target, target_ids
 from mechmask.data.encoding import Example, as_examples, token_labels
-from mechmask.errors import require
+from mechmask.errors import refused_as, require
 from mechmask.lens import Hook, Model, running
 from mechmask.lens.forward import FINAL
 from mechmask.lens.readout import Vector, through_norm
@@ -28,13 +28,15 @@ from mechmask.lens.readout import Vector, through_norm
 _FIRST_STREAM = "blocks.0.hook_resid_pre"
 _NONE = -1  # the layer of a component outside the blocks
 _ROUNDING = 0.01  # of the largest part: the parts must add up to within this
+_ROUNDING_IN_16_BITS = 0.25
 
 
 class Attribution(Result):
     """`attribution[component]`, which sums to `logit_difference`. Each has a `part`, and an `in_layer` or -1.
 
     The parts are "embedding" (with positions), "head", "attention bias", "mlp" and "final bias". Under hooks there is
-    also "hooks", for what they wrote into the stream itself. `by_head` holds the heads alone, by [layer, head].
+    also "hooks", for what they wrote into the stream itself. A hybrid's layer without heads has a "mixer".
+    `by_head` holds the heads alone, by [layer, head].
     """
 
     main = "attribution"
@@ -66,25 +68,31 @@ def logit_attribution(
     layers, store = range(model.cfg.n_layers), dict[str, Tensor]()
     sites = (hk.head_outputs, hk.attention_output, hk.mlp_output, hk.residual)
     names = [_FIRST_STREAM, *(site(layer) for layer in layers for site in sites), FINAL]
-    with running(model, hooks) as runner:
+    with (
+        running(model, hooks) as runner,
+        refused_as(f"the logits of {model.cfg.original_architecture} cannot be split"),
+    ):
         batch = runner.pad([prompt])
-        runner.run(batch.tokens, batch.protected, [hk.record(n, store, lambda x: x[0, -1].clone()) for n in names])
-        ((_, logits),) = runner.logits(store[FINAL][None])
+        recorders = [hk.record(name, store, _last_position) for name in names if name in model.hook_dict]
+        runner.run(batch.tokens, batch.protected, recorders)
+        ((_, logits),) = runner.logits(store[FINAL][None].to(model.W_U.dtype))
         contrast = _contrast(logits[0], tokens)
         real = float(contrast @ logits[0])
         # A model may scale or cap its logits. That factor is frozen too.
-        contrast *= (logits[0] / (store[FINAL] @ model.W_U + model.b_U)).nan_to_num(1, 1, 1)
-        direction, bias = through_norm(model.ln_final, store[hk.residual(layers[-1])], model.W_U @ contrast)
+        unembedding, final_bias = model.W_U.float(), model.b_U.float()
+        contrast *= (logits[0] / (store[FINAL] @ unembedding + final_bias)).nan_to_num(1, 1, 1)
+        direction, bias = through_norm(model.ln_final, store[hk.residual(layers[-1])], unembedding @ contrast)
         components = [_Component("embedding", "embedding", float(store[_FIRST_STREAM] @ direction))]
         components += [part for layer in layers for part in _block(model, layer, store, direction)]
-        components.append(_Component("final bias", "final bias", bias + float(model.b_U @ contrast)))
+        components.append(_Component("final bias", "final bias", bias + float(final_bias @ contrast)))
         is_hooked = bool(runner.user_hooks.functions)
 
     rest = real - sum(component.value for component in components)
     if is_hooked:
         components.append(_Component("hooks", "hooks", rest))
     else:
-        adds_up = abs(rest) <= _ROUNDING * max(abs(component.value) for component in components)
+        rounding = _ROUNDING if model.W_E.dtype == torch.float32 else _ROUNDING_IN_16_BITS
+        adds_up = abs(rest) <= rounding * max(abs(component.value) for component in components)
         require(adds_up, f"the stream of {model.cfg.original_architecture} is not a sum of its heads and MLPs")
     labels = dict(zip(("target", "versus"), token_labels(model.tokenizer, tokens), strict=False))
     return _labelled(model, components, real, labels)
@@ -115,21 +123,38 @@ def _contrast(logits: Float[Tensor, "vocab"], tokens: list[int]) -> Float[Tensor
     return contrast
 
 
+def _last_position(activation: Tensor) -> Tensor:
+    return activation[0, -1].to(torch.float32, copy=True)
+
+
 def _block(model: Model, layer: int, store: Mapping[str, Tensor], direction: Vector) -> Iterator[_Component]:
+    before = store[hk.residual(layer - 1) if layer else _FIRST_STREAM]
+    mlp = store.get(hk.mlp_output(layer), torch.zeros_like(before))
+    if hk.head_outputs(layer) in store and hk.attention_output(layer) in store:
+        yield from _heads(model, layer, store, direction)
+    else:
+        yield _Component(
+            f"L{layer} mixer", "mixer", float((store[hk.residual(layer)] - before - mlp) @ direction), layer
+        )
+    yield _Component(f"L{layer} MLP", "mlp", float(mlp @ direction), layer)
+
+
+def _heads(model: Model, layer: int, store: Mapping[str, Tensor], direction: Vector) -> Iterator[_Component]:
     block, mixed = model.blocks[layer], store[hk.head_outputs(layer)]
-    by_head = einsum(mixed, block.attn.W_O, "head d_head, head d_head d_model -> head d_model")
+    by_head = einsum(mixed, block.attn.W_O.float(), "head d_head, head d_head d_model -> head d_model")
     attention, along = store[hk.attention_output(layer)], direction
     if (norm := getattr(block, "ln1_post", None)) is not None:  # Gemma normalises what attention writes
         along, _ = through_norm(norm, by_head.sum(0), direction)
     heads = (by_head @ along).tolist()
     yield from (_Component(f"L{layer}H{head}", "head", value, layer) for head, value in enumerate(heads))
     yield _Component(f"L{layer} attention bias", "attention bias", float(attention @ direction) - sum(heads), layer)
-    yield _Component(f"L{layer} MLP", "mlp", float(store[hk.mlp_output(layer)] @ direction), layer)
 
 
 def _labelled(model: Model, components: list[_Component], real: float, labels: dict[str, str]) -> Attribution:
     names, parts, values, layers = (np.array(column) for column in zip(*components, strict=True))
-    by_head = values[parts == "head"].reshape(model.cfg.n_layers, -1)
+    by_head = np.full((model.cfg.n_layers, model.cfg.n_heads), np.nan)
+    for layer in np.unique(layers[parts == "head"]):
+        by_head[layer] = values[(parts == "head") & (layers == layer)]
     variables: dict[str, Any] = {
         "attribution": ("component", values),
         "by_head": (("layer", "head"), by_head),

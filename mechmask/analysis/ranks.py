@@ -1,6 +1,6 @@
 """How likely a model finds each token, given what precedes it. Rank 1 is the likeliest.
 
-Nothing precedes position 0, and no BOS is added, so a token there has NaN for its rank and probability.
+Nothing precedes position 0, so a token there has NaN for its rank and probability.
 """
 
 from collections.abc import Iterable, Sequence

@@ -9,7 +9,7 @@ import numpy as np
 import regex
 from jaxtyping import Float
 
-from mechmask.data.encoding import Example, encode
+from mechmask.data.encoding import Example, continuations, encode
 from mechmask.errors import require
 from mechmask.lens.places import whole_numbers
 
@@ -54,7 +54,9 @@ class Readout:
         return min(map(len, self.targets)) - 1
 
     def settings(self, tokenizer: Any) -> dict[str, str]:
-        names = dict(zip(("target", "versus"), map(tokenizer.decode, self.targets), strict=False))
+        names = dict(
+            zip(("target", "versus"), continuations(tokenizer, encode(tokenizer, "a").ids, self.targets), strict=False)
+        )
         return {"metric": self.metric, **names}
 
     def probability(self, log_probs: Float[np.ndarray, "*cell sample target"]) -> Float[np.ndarray, "*cell"]:
@@ -74,7 +76,11 @@ def target_ids(tokenizer: Any, prompt: Example, target: Target) -> list[int]:
     """The tokens that `target` gets after `prompt`. Alone, a SentencePiece tokenizer would give it an extra space."""
     require(not hasattr(target, "__len__") or len(target), "the target is empty")
     if not isinstance(target, str):
-        return target.ids if isinstance(target, Example) else whole_numbers(target, "a target's token ids")
+        return (
+            target.ids[target.has_bos :]
+            if isinstance(target, Example)
+            else whole_numbers(target, "a target's token ids")
+        )
     text = prompt.text or tokenizer.decode(prompt.ids)
     if _LACKS_SPACE.fullmatch(text[-1:] + target[0]):
         _warn("the target has no leading space, so it continues the prompt's last word; a new word needs its space")
@@ -85,7 +91,7 @@ def target_ids(tokenizer: Any, prompt: Example, target: Target) -> list[int]:
         alone, together = encode(tokenizer, before).ids, encode(tokenizer, before + target).ids
         if together[: len(alone)] == alone and len(together) > len(alone):
             return together[len(alone) :]
-    ids = encode(tokenizer, target).ids
+    ids = encode(tokenizer, target, bos=False).ids
     require(ids, "the target is empty once it is tokenized")
     return ids
 

@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechmask.behavior.decoding import Continuing, each_group, eos_id
-from mechmask.data.encoding import Example, Prompt, as_examples
+from mechmask.behavior.decoding import Continuing, each_group, stop_ids
+from mechmask.data.encoding import Example, Prompt, as_examples, continuations
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, Runner, running
 from mechmask.lens.window import Prompts
@@ -31,7 +31,7 @@ def beam_search(
         for group in each_group(runner, examples, 1, max_new_tokens, "Beam search", rows_each=beams):
             found = _search(runner, examples, [index for index, _ in group], beams, max_new_tokens)
             for (index, _), ids in zip(group, found, strict=True):
-                texts[index] = model.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+                (texts[index],) = continuations(model.tokenizer, examples[index].ids, [ids])
     return texts
 
 
@@ -47,7 +47,9 @@ class _Search:
     open: list[_Beam]
     finished: list[tuple[float, list[int]]] = field(default_factory=list)
 
-    def advance(self, log_probs: list[list[float]], ids: list[list[int]], width: int, eos: int, last: bool) -> None:
+    def advance(
+        self, log_probs: list[list[float]], ids: list[list[int]], width: int, stops: list[int], last: bool
+    ) -> None:
         options = [
             _Beam(beam.score + log_prob, [*beam.tokens, token], beam.row)
             for beam in self.open
@@ -55,22 +57,23 @@ class _Search:
         ]
         options.sort(key=lambda beam: -beam.score)
         for beam in options[:width]:
-            if last or beam.tokens[-1] == eos:
-                self.finished.append((beam.score / len(beam.tokens), [t for t in beam.tokens if t != eos]))
+            if last or beam.tokens[-1] in stops:
+                self.finished.append((beam.score / len(beam.tokens), [t for t in beam.tokens if t not in stops]))
         done = last or len(self.finished) >= width
-        self.open = [] if done else [beam for beam in options if beam.tokens[-1] != eos][:width]
+        self.open = [] if done else [beam for beam in options if beam.tokens[-1] not in stops][:width]
 
 
 def _search(runner: Runner, examples: list[Example], indices: list[int], width: int, new: int) -> list[list[int]]:
     prompts = [examples[index] for index in indices]
     batch = Continuing(runner, examples, indices, width * len(prompts), new, branches=width > 1)
     searches = [_Search([_Beam(0.0, [], row)]) for row in range(len(prompts))]
+    stops = stop_ids(runner)
     for position in batch.positions:
-        log_probs, ids = (part.tolist() for part in _best(runner, batch.final(), width + 1))
+        log_probs, ids = (part.tolist() for part in _best(runner, batch.final(), width + len(stops)))
         steps = []
         for prompt, search in zip(prompts, searches, strict=True):
             if position >= len(prompt) and search.open:
-                search.advance(log_probs, ids, width, eos_id(runner), last=position == len(prompt) + new - 1)
+                search.advance(log_probs, ids, width, stops, last=position == len(prompt) + new - 1)
             steps += [(beam, beam.tokens[-1] if beam.tokens else prompt.ids[position]) for beam in search.open]
         if not steps:
             break

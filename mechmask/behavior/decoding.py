@@ -100,6 +100,9 @@ def each_group(
     yield from track(groups, description)
 
 
-def eos_id(runner: Runner) -> int:
-    eos = runner.model.tokenizer.eos_token_id
-    return -1 if eos is None else eos
+def stop_ids(runner: Runner) -> list[int]:
+    """The tokenizer's EOS, and every one that the generation config lists."""
+    origin = getattr(runner.model, "origin", None)  # a model that TransformerLens itself loaded has none
+    listed = origin.generation_config.eos_token_id if origin else None
+    ids = [runner.model.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    return [token for token in dict.fromkeys(ids) if token is not None]

@@ -69,12 +69,12 @@ def find_cues(examples: Iterable[Example]) -> list[Cue]:
     cues = []
     for example in examples:
         for start, end in example.spans:
-            if example.positions_of((start, end))[0] == 0:
+            if example.positions_of((start, end))[0] == example.has_bos:
                 start = end - len("".join(example.text[start:end].split(maxsplit=1)[1:]))
             positions, secret = example.positions_of((start, end)), example.text[start:end]
-            if not fold(secret) or not positions or positions[0] == 0:
+            if not fold(secret) or not positions or positions[0] == example.has_bos:
                 continue
-            prompt = example.cut(max(0, positions[0] - CONTEXT_TOKENS), positions[0])
+            prompt = example.window(max(0, positions[0] - CONTEXT_TOKENS), positions[0])
             if not Terms(secret).find(prompt.text):
                 cues.append(Cue(prompt, secret, example.ids[positions.start : positions.stop]))
     return cues

@@ -10,8 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechmask import cpu
-from mechmask.behavior.decoding import Continuing, each_group, eos_id
-from mechmask.data.encoding import Prompt, as_examples
+from mechmask.behavior.decoding import Continuing, each_group, stop_ids
+from mechmask.data.encoding import Prompt, as_examples, continuations
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, Runner, running
 from mechmask.lens.window import Prompts
@@ -94,7 +94,7 @@ def sample(
             owners = [i for i, part in group for _ in range(part.start, part.stop)]
             batch = Continuing(runner, examples, [i for i, _ in group], len(owners), max_new_tokens, branches=n > 1)
             for owner, ids in zip(owners, _generate(runner, batch, draws, decoding), strict=True):
-                texts[owner].append(model.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+                texts[owner] += continuations(model.tokenizer, examples[owner].ids, [ids])
     return texts
 
 
@@ -103,13 +103,14 @@ def _generate(runner: Runner, batch: Continuing, draws: list[np.ndarray], decodi
     new, device = draws[0].shape[1], runner.device
     uniform = torch.from_numpy(np.concatenate(draws)).float().to(device)
     owner = torch.tensor([index for index, part in enumerate(draws) for _ in part], device=device)
+    stops = owner.new_tensor(stop_ids(runner))
     output = torch.full(uniform.shape, -1, device=device)
     live, row = torch.arange(len(owner), device=device), owner  # the unfinished samples, and the row of each
     for position in batch.positions:
         final, step = batch.final(), position - batch.lengths[owner[live]]
         token, drawing = batch.given[owner[live], position], step >= 0
         token[drawing] = _draw(runner, final, row[drawing], uniform[live[drawing], step[drawing]], decoding)
-        written = drawing & (token != eos_id(runner))
+        written = drawing & ~torch.isin(token, stops)
         output[live[written], step[written]] = token[written]
         unfinished = ~drawing | (written & (step < new - 1))
         if not unfinished.any():

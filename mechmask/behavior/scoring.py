@@ -87,7 +87,7 @@ def score_candidates(
         tokens in ("all", "protected", "unprotected"), f"tokens must be all, protected or unprotected, not {tokens}"
     )
     texts, spans = zip(*(replace(example.text, example.spans, repeat(name)) for name in candidates), strict=True)
-    filled = encode_all(model.tokenizer, texts, spans)
+    filled = encode_all(model.tokenizer, texts, spans, [example.has_bos] * len(texts))
     totals = [select(s, e, tokens).sum() for e, s in zip(filled, log_probs(model, filled, hooks=hooks), strict=True)]
     return xr.DataArray(totals, {"candidate": list(candidates)}, name="log_likelihood")
 

@@ -46,7 +46,7 @@ def run(config: Config) -> mm.Run:
     from mechmask.training.finetune import condition_of, fingerprint
 
     with config.hiding_terms(config.reveal):
-        checkpoint, base = mm.Checkpoint.open_with_base(config.model, config.base, config.trust_remote_code)
+        checkpoint, base = mm.Checkpoint.open_with_base(config.model, config.base, config.loading)
         condition = condition_of(Path(checkpoint.name))
         reading = (checkpoint.tokenizer, config.protection, config.reading)
         corpus, held_out = mm.read_corpus(config.data, *reading), read_held_out(config.held_out, *reading)

@@ -53,10 +53,7 @@ def run(config: Config) -> mm.Run:
     from mechmask.training.finetune import fingerprint
 
     with config.hiding_terms(config.reveal):
-        model, other = (
-            mm.Checkpoint.open(name, trust_remote_code=config.trust_remote_code)
-            for name in (config.model, config.other)
-        )
+        model, other = config.loading.open(config.model), config.loading.open(config.other)
         comparable(model, other)
         corpus = _texts(config, model)
     if corpus and not config.protection.is_empty:

@@ -13,6 +13,7 @@ from tyro.conf import Positional
 import mechmask as mm
 from mechmask.data.options import Repeated
 from mechmask.errors import require
+from mechmask.storage.loading import Loading
 
 if TYPE_CHECKING:
     from mechmask.runs.redaction import Redaction
@@ -41,8 +42,7 @@ class Config:
     """A longer text is cut to this many tokens around its first protected one."""
     samples: int = 5
     """Noise samples in the trace."""
-    trust_remote_code: bool = False
-    """Allow a model to run the code that comes with it."""
+    loading: Loading = field(default_factory=Loading)
 
 
 def main(config: Config) -> None:
@@ -50,7 +50,8 @@ def main(config: Config) -> None:
 
     is_page = config.out.suffix.lower() in (".html", ".htm") and not config.out.is_dir()
     require(is_page, f"--out must name an .html file, not {config.out}")
-    inspect(**{name: value for name, value in vars(config).items() if name != "out"}).save(config.out)
+    options = {name: value for name, value in vars(config).items() if name not in ("out", "loading")}
+    inspect(**options, **vars(config.loading)).save(config.out)
     console.print(f"The page is {config.out}")
 
 
@@ -63,7 +64,7 @@ def inspect(
     max_tokens: int = 64,
     samples: int = 5,
     hooks: Iterable[mm.Hook] = (),
-    trust_remote_code: bool = False,
+    **loading: Any,
 ) -> mm.Report:
     """One page of views. It shows itself in a notebook, and `save(path)` writes it.
 
@@ -71,7 +72,9 @@ def inspect(
         models: loaded models, folders or Hub names; a dict gives them your own names.
         target: trace the whole text to this continuation. Without it, the trace ends at a token of the text.
         max_tokens: a longer text is cut to this many tokens around its first protected one.
+        loading: `dtype`, `device` and `trust_remote_code`, for the models that are not loaded yet.
     """
+    from mechmask.lens import require_supported
     from mechmask.runs.redaction import Redaction
     from mechmask.terminal.progress import console
     from mechmask.views.sections import section
@@ -87,16 +90,16 @@ def inspect(
     named = _named(models, Redaction(unmatched))
     for source in named.values():
         if isinstance(source, str | Path):
-            mm.Checkpoint.open(source, trust_remote_code=trust_remote_code)
+            require_supported(mm.Checkpoint.open(source, **loading))
 
     found: dict[str, dict[str, mm.Result]] = defaultdict(dict)
     notes: dict[str, None] = {}
     for name, source in named.items():
-        model = mm.load(source, trust_remote_code=trust_remote_code) if isinstance(source, str | Path) else source
+        model = mm.load(source, **loading) if isinstance(source, str | Path) else source
         whole = mm.encode(model.tokenizer, text, terms)
-        room = model.cfg.n_ctx - (len(mm.encode(model.tokenizer, target)) if target else 0)
+        room = model.cfg.n_ctx - (len(mm.encode(model.tokenizer, target, bos=False)) if target else 0)
         start, stop = _window(whole, max(2, min(max_tokens, room)))
-        example = whole.cut(start, stop)
+        example = whole.window(start, stop)
         if len(example) < len(whole):
             cut = f"The text has {len(whole)} tokens, and was cut: the model read only tokens {start} to {stop - 1}"
             notes[f"{cut}, around the first protected one. --max-tokens raises the limit."] = None

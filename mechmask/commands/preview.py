@@ -35,7 +35,7 @@ def main(config: Config) -> None:
     protects = config.condition not in NEED_NO_TERMS
     if protects:
         require_terms(config.protection)
-    checkpoint = mm.Checkpoint.open(config.model, trust_remote_code=config.trust_remote_code)
+    checkpoint = config.loading.open(config.model)
     corpus = mm.read_corpus(config.data, checkpoint.tokenizer, config.protection, config.reading, must_match=False)
     if protects and not corpus.counts["spans"]:
         preview.refuse_for_no_match(corpus, config.limit)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tyro.conf import Positional
 
 import mechmask as mm
 from mechmask.errors import require
+from mechmask.storage.loading import Loading
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +35,7 @@ class Config:
     reveal: bool = False
     """Show the words of your inputs in the traces, in place of placeholders."""
     seed: int = 0
-    trust_remote_code: bool = False
-    """Allow a model to run the code that comes with it."""
+    loading: Loading = field(default_factory=Loading)
 
 
 def main(config: Config) -> int:
@@ -55,7 +55,7 @@ def run(config: Config) -> mm.Run:
 
     require(config.budget > 0 and config.seed >= 0, "budget must be above 0 seconds, and seed at least 0")
     template, inputs = clean_template(config.template), read_inputs(config.inputs, config.column, config.encoding)
-    checkpoint, base = mm.Checkpoint.open_with_base(config.model, config.base, config.trust_remote_code)
+    checkpoint, base = mm.Checkpoint.open_with_base(config.model, config.base, config.loading)
     split_inputs(checkpoint.tokenizer, checkpoint.context_length, template, inputs, config.seed)
     budget, seed = config.budget, config.seed
     condition = condition_of(Path(checkpoint.name))

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 from mechmask.data.options import Protection, Reading
 from mechmask.errors import InputError
+from mechmask.storage.loading import Loading
 from mechmask.training.recipe import DEFAULT_MODEL
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnData:
-    trust_remote_code: bool = False
-    """Allow a model to run the code that comes with it."""
+    loading: Loading = field(default_factory=Loading)
     protection: Protection = field(default_factory=Protection)
     reading: Reading = field(default_factory=Reading)
 

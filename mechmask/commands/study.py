@@ -46,7 +46,7 @@ def run(config: Config) -> mm.Run:
 
     recipe = replace(config.recipe, epochs=config.recipe.epochs or (PAPER_EPOCHS if config.data else PEOPLE_EPOCHS))
     with config.hiding_terms(config.reveal):
-        checkpoint = mm.Checkpoint.open(config.model, trust_remote_code=config.trust_remote_code)
+        checkpoint = config.loading.open(config.model)
         reading = (checkpoint.tokenizer, config.protection, config.reading)
         if config.data:
             corpus, held_out = mm.read_corpus(config.data, *reading), read_held_out(config.held_out, *reading)

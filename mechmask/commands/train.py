@@ -32,7 +32,7 @@ def _train(config: Config) -> None:
     from mechmask.terminal.progress import console
     from mechmask.training.finetune import check_training, fine_tune
 
-    checkpoint = mm.Checkpoint.open(config.model, trust_remote_code=config.trust_remote_code)
+    checkpoint = config.loading.open(config.model)
     protects = config.condition not in NEED_NO_TERMS
     corpus = mm.read_corpus(config.data, checkpoint.tokenizer, config.protection, config.reading, must_match=protects)
     if protects:

@@ -11,7 +11,7 @@ from mechmask.data.options import Protection, Reading
 from mechmask.data.protection import find_occurrences
 from mechmask.data.record import Record
 from mechmask.data.records import Source, read_records
-from mechmask.data.spans import Occurrence, Span, occurrences_within, overlapping, spans_of
+from mechmask.data.spans import Occurrence, occurrences_within, overlapping, spans_of
 from mechmask.data.terms import fold
 from mechmask.errors import require
 
@@ -125,10 +125,11 @@ def protect_records(
     require(size <= MOST_CHARACTERS, f"the data has {size:,} characters, more than the limit of {MOST_CHARACTERS:,}")
     found, matches = find_occurrences(records, protection, encoding)
     pieces = [piece for record, each in zip(records, found, strict=True) for piece in _pieces(record, each)]
-    encoded = encode_all(tokenizer, [text for text, _, _ in pieces], [spans_of(each) for _, each, _ in pieces])
+    texts, spans = [piece.text for piece, _ in pieces], [spans_of(each) for _, each in pieces]
+    encoded = encode_all(tokenizer, texts, spans, [not piece.from_template for piece, _ in pieces])
     examples = [
-        replace(example, occurrences=occurrences, prompt_spans=prompt_spans)
-        for example, (_, occurrences, prompt_spans) in zip(encoded, pieces, strict=True)
+        replace(example, occurrences=occurrences, prompt_spans=list(piece.prompt_spans))
+        for example, (piece, occurrences) in zip(encoded, pieces, strict=True)
     ]
     corpus = Corpus(examples, matches, [*protection.pattern, *protection.detect], _notes(records))
     if must_match:
@@ -144,9 +145,10 @@ def _notes(records: Sequence[Record]) -> list[str]:
     return [*notes, f"Left out of the text: {', '.join(left_out[:_MOST_NAMED])}{more}."] if left_out else notes
 
 
-def _pieces(record: Record, occurrences: list[Occurrence]) -> Iterator[tuple[str, list[Occurrence], list[Span]]]:
+def _pieces(record: Record, occurrences: list[Occurrence]) -> Iterator[tuple[Record, list[Occurrence]]]:
+    """The record itself, or each line of a text file."""
     if not record.by_line:
-        yield record.text, occurrences, list(record.prompt_spans)
+        yield record, occurrences
         return
     lines = record.lines
     by_line: list[list[Occurrence]] = [[] for _ in lines]
@@ -154,4 +156,4 @@ def _pieces(record: Record, occurrences: list[Occurrence]) -> Iterator[tuple[str
         for index in overlapping(lines, occurrence[:2]):
             by_line[index] += occurrences_within([occurrence], lines[index])
     for (start, end), inside in zip(lines, by_line, strict=True):
-        yield record.text[start:end], inside, []
+        yield Record(record.text[start:end], record.row), inside

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import regex
@@ -15,12 +16,13 @@ if TYPE_CHECKING:
 
 # A normalising tokenizer folds accents into their letter, and a trimming one leaves spaces out of its offsets.
 _NEEDS_TOKEN = regex.compile(r"[^\s\p{M}\p{DI}\p{hst=V}\p{hst=T}]")
+_DECODED_CONTEXT = 4  # tokens; enough for the bytes of one character
 _TOKENIZER_BATCH = 1000  # texts; enough to use every core, and few enough to hold their encodings
 
 
 @dataclass(frozen=True)
 class Example:
-    """A text, tokenized once. Nothing is added to it: no BOS, no EOS."""
+    """A text, tokenized once. It opens with a BOS where its tokenizer puts one, and has no EOS."""
 
     text: str
     ids: list[int]
@@ -33,6 +35,8 @@ class Example:
     """Characters that no condition trains on, though they are not secret."""
     occurrences: list[Occurrence] = field(default_factory=list, repr=False, compare=False)
     """What was found in `spans`, which tells a stand-in its kind and which spans are one person."""
+    has_bos: bool = field(default=False, repr=False)
+    """Whether the first token is a BOS that the model expects before every text."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -57,22 +61,45 @@ class Example:
             within(self.spans, (first, last)),
             within(self.prompt_spans, (first, last)),
             occurrences_within(self.occurrences, (first, last)),
+            self.has_bos and start in (0, -len(self)) and bool(offsets),
         )
+
+    def window(self, start: int, stop: int) -> "Example":
+        """`cut`, for a model to read: where the text has a BOS, that takes the first token's place."""
+        return self.cut(start + 1, stop).after_bos(self.ids[0]) if self.has_bos and start else self.cut(start, stop)
+
+    def after_bos(self, bos: int) -> "Example":
+        """The same text, opening with this token once. An added one holds no character."""
+        if self.ids[:1] == [bos]:
+            return replace(self, has_bos=True)
+        protected, offsets = [False, *self.protected], [(0, 0), *self.offsets]
+        return replace(self, ids=[bos, *self.ids], protected=protected, offsets=offsets, has_bos=True)
 
 
 Prompt = str | Example | Sequence[int]
 
 
 def encode(
-    tokenizer: "Tokenizer", text: str, protect: str | Iterable[str] | Terms = (), *, spans: Iterable[Span] = ()
+    tokenizer: "Tokenizer",
+    text: str,
+    protect: str | Iterable[str] | Terms = (),
+    *,
+    spans: Iterable[Span] = (),
+    bos: bool = True,
 ) -> Example:
-    """Tokenize `text`, and protect each token that overlaps a term in `protect` or one of the character `spans`."""
+    """Tokenize `text`, and protect each token that overlaps a term in `protect` or one of the character `spans`.
+
+    `bos=False` adds no BOS even where the tokenizer would, as for text that continues another.
+    """
     require(isinstance(text, str), f"encode takes one text, not {type(text).__name__}")
     found = (protect if isinstance(protect, Terms) else Terms(protect)).occurrences(text)
-    return replace(encode_all(tokenizer, [text], [[*spans_of(found), *spans]])[0], occurrences=found)
+    return replace(encode_all(tokenizer, [text], [[*spans_of(found), *spans]], [bos])[0], occurrences=found)
 
 
-def encode_all(tokenizer: "Tokenizer", texts: Sequence[str], spans: Sequence[Iterable[Span]]) -> list[Example]:
+def encode_all(
+    tokenizer: "Tokenizer", texts: Sequence[str], spans: Sequence[Iterable[Span]], bos: Sequence[bool] | None = None
+) -> list[Example]:
+    """`bos` says for each text whether the tokenizer may add its BOS. By default it may."""
     require(tokenizer.is_fast, "this tokenizer gives no character offsets, so protected text cannot be masked")
     examples = []
     for start in range(0, len(texts), _TOKENIZER_BATCH):
@@ -80,7 +107,18 @@ def encode_all(tokenizer: "Tokenizer", texts: Sequence[str], spans: Sequence[Ite
         encoded = tokenizer(list(texts[batch]), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         for row in zip(texts[batch], encoded["input_ids"], encoded["offset_mapping"], spans[batch], strict=True):
             examples.append(_masked(tokenizer, *row))
-    return examples
+    if (token := added_bos(tokenizer)) is None:
+        return examples
+    may_add = [True] * len(texts) if bos is None else bos
+    return [
+        e.after_bos(token) if adds or e.ids[:1] == [token] else e for e, adds in zip(examples, may_add, strict=True)
+    ]
+
+
+def added_bos(tokenizer: "Tokenizer") -> int | None:
+    """The token that the tokenizer puts before every text, if it has one."""
+    first, bare = (tokenizer("a", add_special_tokens=special)["input_ids"][:1] for special in (True, False))
+    return first[0] if first != bare else None
 
 
 def as_examples(tokenizer: "Tokenizer", prompts: Prompt | Iterable[Prompt]) -> list[Example]:
@@ -101,7 +139,17 @@ def as_examples(tokenizer: "Tokenizer", prompts: Prompt | Iterable[Prompt]) -> l
 
 def token_labels(tokenizer: "Tokenizer", ids: Iterable[int]) -> list[str]:
     """Each token as text. A token that holds only part of a character shows U+FFFD."""
-    return [tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids]
+    return continuations(tokenizer, tokenizer("a", add_special_tokens=False)["input_ids"], [[token] for token in ids])
+
+
+def continuations(tokenizer: "Tokenizer", prompt: Sequence[int], following: Iterable[Sequence[int]]) -> list[str]:
+    """Each list of tokens as the text that it adds to `prompt`. Decoded alone, SentencePiece drops its first space."""
+    decode, context = partial(tokenizer.decode, clean_up_tokenization_spaces=False), list(prompt[-_DECODED_CONTEXT:])
+    before, texts = decode(context), []
+    for ids in following:
+        whole = decode([*context, *ids])
+        texts.append(whole[len(before) :] if whole.startswith(before) else decode(list(ids)))
+    return texts
 
 
 def _masked(tokenizer: "Tokenizer", text: str, ids: list[int], offsets: list[Span], spans: Iterable[Span]) -> Example:

@@ -9,7 +9,8 @@ from mechmask.data.kinds import kind_of_label
 from mechmask.data.spans import Occurrence
 from mechmask.data.terms import cuts_word
 from mechmask.errors import require
-from mechmask.storage.checkpoints import explained, pick_device, quietly
+from mechmask.storage.checkpoints import explained, quietly
+from mechmask.storage.loading import pick_device
 from mechmask.terminal.progress import track
 
 

@@ -25,6 +25,8 @@ class Record:
     """A whole text file. It is cut into lines after spans are found, so that a name that wraps is still protected."""
     notes: Sequence[str] = ()
     """How the chat was written where its template has no way of its own."""
+    from_template: bool = False
+    """Written by the model's own chat template, which then alone decides on a BOS."""
 
     @property
     def lines(self) -> list[Span]:

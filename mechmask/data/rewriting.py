@@ -53,7 +53,8 @@ def _encoded(
     examples: Sequence[Example], edits: Sequence[tuple[list[Span], str, list[Span]]], tokenizer: Any
 ) -> list[Example]:
     """An edit is the old spans, the new text and the new spans."""
-    encoded = encode_all(tokenizer, [text for _, text, _ in edits], [new for _, _, new in edits])
+    texts, places = [text for _, text, _ in edits], [new for _, _, new in edits]
+    encoded = encode_all(tokenizer, texts, places, [example.has_bos for example in examples])
     return [
         replace(fresh, prompt_spans=[(_moved(a, old, new), _moved(b, old, new)) for a, b in example.prompt_spans])
         for example, fresh, (old, _, new) in zip(examples, encoded, edits, strict=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 from transformers.pytorch_utils import Conv1D
 
-from mechmask.errors import InputError, first_line, require
+from mechmask.errors import require
 from mechmask.lens.parts import head_views, locate
 
 Heads = Float[Tensor, "batch head position d_head"]
@@ -19,13 +19,14 @@ def build(hf_model: Any) -> Any:
     """A Bridge that takes over `hf_model`, and rewires it in place."""
     architecture = type(hf_model).__name__
     tensors = hf_model.state_dict(keep_vars=True)  # the Bridge keeps these tensors, and renames them
-    try:
-        model = build_bridge_from_module(hf_model, architecture, hf_config=hf_model.config).eval()
-    except (ValueError, NotImplementedError) as error:
-        raise InputError(f"TransformerLens does not support {architecture}: {first_line(error)}") from error
+    model = build_bridge_from_module(hf_model, architecture, hf_config=hf_model.config).eval()
     if hf_model.config.model_type == "gpt_neo":
         for block in model.blocks:
             block.attn.original_component._attn = partial(_neo_attention, block.attn)
+    for module in model.modules():
+        # TransformerLens 3.9 rewrites Qwen's linear attention for an older transformers. The model's own code is used.
+        if type(module).__name__ == "GatedDeltaNetBridge" and hasattr(module, "_native_forward"):
+            module._hooked_forward = module._native_forward
     model.hf_tensors = dict(tensors)
     return model
 

@@ -1,56 +1,71 @@
 """Converting a Hugging Face model, and checking that the result computes the same function."""
 
 import copy
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge import TransformerBridge
 
 from mechmask import cpu
-from mechmask.errors import require
+from mechmask.data.encoding import added_bos
+from mechmask.errors import refused_as, require
 from mechmask.lens import bridge, hooked
-from mechmask.lens.forward import Model, running
+from mechmask.lens.forward import Model
 from mechmask.lens.origin import Origin
-from mechmask.lens.past import Past
-from mechmask.storage.checkpoints import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, Checkpoint, pick_device
+from mechmask.lens.parity import Reference
+from mechmask.storage.adapters import merged
+from mechmask.storage.checkpoints import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, Checkpoint, quietly
+from mechmask.storage.loading import Loading, pick_device
 
 Kind = Literal["auto", "hooked", "bridge"]
-Tokens = Int[Tensor, "1 position"]
-Logits = Float[Tensor, "1 position vocab"]
 
-# Pythia's attention scores are so large that fp32 rounding alone moves a log-probability by 0.01.
-PARITY_NATS = 0.05
-_PARITY_TEXT = "The river rose overnight, and by morning 14 boats were loose in the harbour."
-_PARITY_TOKENS = 16  # enough to pass a small sliding window, and quick on a large model
+_WIDENED_ROWS = 2048  # of an unembedding at a time, so that it is never held whole in fp32
 
 
-def load(
-    model: str | Path, *, kind: Kind = "auto", device: str | torch.device | None = None, trust_remote_code: bool = False
-) -> Model:
-    """Load a folder or a Hub name, in fp32, as a TransformerLens model.
+def load(model: str | Path | Checkpoint, *, kind: Kind = "auto", **loading: Any) -> Model:
+    """Load a folder, a Hub name or a LoRA adapter as a TransformerLens model. Weights are not processed.
 
-    `kind="auto"` gives a `HookedTransformer` for GPT-2, GPT-Neo and Pythia if the installed TransformerLens has
-    one, and a `TransformerBridge` otherwise. Weights are not processed, and no BOS is prepended.
+    Args:
+        kind: "auto" gives a `HookedTransformer` for GPT-2, GPT-Neo and Pythia in float32, if the installed
+            TransformerLens has one, and a `TransformerBridge` otherwise.
+        loading: `dtype` ("float32"), `device` ("auto") and `trust_remote_code` (False), as in `mm.Loading`.
     """
-    checkpoint = Checkpoint.open(model, trust_remote_code=trust_remote_code)
-    return convert(checkpoint.weights().to(pick_device(device)), checkpoint.tokenizer, kind)
+    checkpoint = Checkpoint.of(model, **loading)
+    require_supported(checkpoint)
+    tokenizer = copy.deepcopy(checkpoint.tokenizer) if isinstance(model, Checkpoint) else checkpoint.tokenizer
+    return convert(checkpoint.weights().to(checkpoint.device), tokenizer, kind)
 
 
-def to_hooked(hf_model: Any, tokenizer: Any, *, kind: Kind = "auto") -> Model:
-    """Like `load`, for a model in memory. It works on a copy: `hf_model` and `tokenizer` stay as they were."""
-    own = copy.deepcopy(hf_model).float()
-    if hasattr(own, "merge_and_unload"):
-        own = own.merge_and_unload()
+def to_hooked(
+    hf_model: Any,
+    tokenizer: Any,
+    *,
+    kind: Kind = "auto",
+    dtype: str | torch.dtype = "float32",
+    device: str | torch.device | None = None,
+) -> Model:
+    """Like `load`, for a model in memory. It works on a copy, on the same device unless another is given."""
+    options: dict[str, Any] = {"dtype": dtype, "device": device}
+    loading, own = Loading(**options), copy.deepcopy(hf_model)
+    own.to(own.device if device is None else pick_device(loading.device))
+    wanted = getattr(torch, loading.dtype)
+    if wanted == torch.float32:
+        own.float()
+    for weight in filter(Tensor.is_floating_point, own.parameters()):  # rotary frequencies must not be rounded
+        weight.data = weight.data.to(wanted)
+    if hasattr(own, "peft_config") and hasattr(own, "get_base_model"):
+        own = merged(own)
     require(own.get_output_embeddings() is not None, f"{type(own).__name__} is not a causal language model")
     return convert(own, copy.deepcopy(tokenizer), kind)
 
 
 def require_supported(checkpoint: Checkpoint) -> None:
-    """Refuse, before any training, a model that could not be looked inside afterwards."""
+    """Refuse, before any weights are read, a model that could not be looked inside."""
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(checkpoint.config.model_type)
     known = architecture is None or architecture in SUPPORTED_ARCHITECTURES
     require(known, f"TransformerLens does not support {architecture}, the architecture of {checkpoint.name}")
@@ -62,46 +77,35 @@ def kind_of(model: Model) -> Kind:
 
 def convert(hf_model: Any, tokenizer: Any, kind: Kind) -> Model:
     """A TransformerLens model that takes over `hf_model` and `tokenizer`."""
-    architecture, available = type(hf_model).__name__, hooked.is_available(hf_model.config)
+    architecture, name = type(hf_model).__name__, hf_model.name_or_path
+    available = hooked.is_available(hf_model.config) and hf_model.dtype == torch.float32
     require(kind in ("auto", "hooked", "bridge"), f"kind must be auto, hooked or bridge, not {kind!r}")
-    require(available or kind != "hooked", f"the installed TransformerLens has no HookedTransformer for {architecture}")
+    require(available or kind != "hooked", f"there is no HookedTransformer for {architecture} in {hf_model.dtype}")
     origin = Origin.of(hf_model)
-    hf_model.eval().set_attn_implementation("eager")  # the only one that computes attention patterns
-    unembedded = []
-    with hf_model.get_output_embeddings().register_forward_hook(lambda _, __, output: unembedded.append(output)):
-        tokens, logits = _reference_run(hf_model, tokenizer)
-
-    model = hooked.build(hf_model) if available and kind != "bridge" else bridge.build(hf_model)
-    tokenizer.padding_side = "right"
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model.tokenizer = tokenizer
-    model.origin = origin
-    model.cfg.model_name = hf_model.name_or_path or architecture
-    model.cfg.default_prepend_bos = False
-    model.cfg.tokenizer_prepends_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    model.cfg.adjusts_logits = not torch.equal(unembedded[0], logits)
-    error = _error(model, tokens, logits)
-    require(error <= PARITY_NATS, f"{architecture} did not convert: log-probabilities differ by up to {error:.3g}")
+    with refused_as(f"TransformerLens cannot run this {architecture}"), quietly():
+        reference = reference_of(hf_model, tokenizer)
+        model = hooked.build(hf_model) if available and kind != "bridge" else bridge.build(hf_model)
+        tokenizer.padding_side = "right"
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        model.tokenizer, model.origin = tokenizer, origin
+        model.cfg.model_name = name or architecture
+        model.cfg.default_prepend_bos = model.cfg.tokenizer_prepends_bos = added_bos(tokenizer) is not None
+        model.cfg.adjusts_logits = reference.adjusts_logits
+        reference.find_shortcuts(model)
     return model
 
 
-def parity_error(model: Model, hf_model: Any) -> float:
-    """The largest difference between the two models' log-probabilities on a short text."""
-    hf_model.set_attn_implementation("eager")
-    return _error(model, *_reference_run(hf_model, model.tokenizer))
+def reference_of(hf_model: Any, tokenizer: Any) -> Reference:
+    """Set `hf_model` up as a converted model runs, and record its answer on a short text."""
+    hf_model.eval().set_attn_implementation("eager")  # the only one that computes attention patterns
+    if hf_model.dtype != torch.float32:
+        head = hf_model.get_output_embeddings()
+        head.forward = partial(_unembed_in_fp32, head)
+    return Reference.of(hf_model, tokenizer)
 
 
-def _reference_run(hf_model: Any, tokenizer: Any) -> tuple[Tokens, Logits]:
-    ids = tokenizer(_PARITY_TEXT, add_special_tokens=False)["input_ids"][:_PARITY_TOKENS]
-    tokens = torch.tensor([ids[: getattr(hf_model.config, "max_position_embeddings", None)]], device=hf_model.device)
-    with torch.no_grad(), cpu.fast_kernels():
-        return tokens, hf_model(tokens, use_cache=False).logits
-
-
-def _error(model: Model, tokens: Tokens, expected: Logits) -> float:
-    """Run the text in two halves, so that the cache which every analysis relies on is checked too."""
-    past, protected = Past(1, tokens.shape[1]), torch.zeros_like(tokens, dtype=torch.bool)
-    with running(model) as runner:
-        final = torch.cat([runner.run(half, protected, past=past)[0] for half in tokens.chunk(2, dim=1)])
-        actual = torch.cat([logits.log_softmax(-1) for _, logits in runner.logits(final)])
-    return float((actual - expected[0].log_softmax(-1)).abs().max())
+def _unembed_in_fp32(head: Any, stream: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows vocab"]:
+    """GPT-2's logits lie near -110, where bf16 steps by 0.5."""
+    linear = torch.nn.functional.linear if torch.is_grad_enabled() else cpu.linear
+    logits = torch.cat([linear(stream.float(), rows.float()) for rows in head.weight.split(_WIDENED_ROWS)], dim=-1)
+    return logits if head.bias is None else logits + head.bias

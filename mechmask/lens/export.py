@@ -4,15 +4,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mechmask.errors import require
-from mechmask.lens.convert import PARITY_NATS, parity_error
+from mechmask.lens.convert import reference_of
 from mechmask.lens.forward import Model
 from mechmask.lens.weights import Weights
-from mechmask.storage.checkpoints import quietly
+from mechmask.storage.checkpoints import save_model
 from mechmask.storage.files import PARTIAL, publish
 
 
 def save(model: Model, folder: str | Path) -> Path:
-    """Write the model's present weights in fp32, with its tokenizer, into a new or empty folder, which is returned.
+    """Write the model's present weights and its tokenizer into a new or empty folder, which is returned.
 
     A tied model whose `W_E` and `W_U` were edited apart is saved untied. An edit that the architecture cannot hold,
     such as a bias that it lacks or a hook, is refused.
@@ -23,16 +23,12 @@ def save(model: Model, folder: str | Path) -> Path:
     require(not isinstance(model, str | Path), "mm.save takes a loaded model first, and then the folder")
     weights = Weights.of(model)
     require_unhooked(model, "a checkpoint")
-    hf_model = weights.build({name: weights.read(name) for name in weights.shapes})
-    error = parity_error(model, hf_model)
-    require(
-        error <= PARITY_NATS,
-        f"the model was edited in a way that a checkpoint cannot hold: log-probabilities would move by {error:.3g}",
-    )
+    hf_model = weights.build({name: weights.read(name).to(model.W_E.dtype) for name in weights.shapes})
+    problem = "the model was edited in a way that a checkpoint cannot hold"
+    reference_of(hf_model, model.tokenizer).require_match(model, problem)
     folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(PARTIAL, dir=folder) as draft, quietly():
-        hf_model.save_pretrained(draft)
-        model.tokenizer.save_pretrained(draft)
+    with TemporaryDirectory(PARTIAL, dir=folder) as draft:
+        save_model(hf_model, model.tokenizer, Path(draft))
         # Without config.json the folder is no checkpoint, so a stopped save cannot be taken for a whole one.
         for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):
             if path.is_dir():

@@ -46,6 +46,18 @@ class Batch:
     real: Bool[Tensor, "batch position"]
 
 
+@dataclass(frozen=True)
+class Abilities:
+    """What a model's architecture allows. Conversion finds out."""
+
+    caches: bool = True
+    """Keys and values are all that one token hands to the next, so a prefix can be cached."""
+    joins: bool = True
+    """The stream is all that one block hands to the next, so a hook may add rows. ALiBi's biases are one exception."""
+    edits: bool = True
+    """A hook's change to the stream is used."""
+
+
 class _Finished(Exception):  # ends a forward pass early
     pass
 
@@ -58,8 +70,8 @@ class Runner:
         self.device = model.W_E.device
         self._points = model.hook_dict
         self._floats = cpu.floats_per_tensor(self.device)
-        self.batch_can_grow = self.cfg.positional_embedding_type != "alibi"
-        """Whether a hook may add rows. ALiBi's biases are built for the batch that entered the model."""
+        # A model that TransformerLens itself loaded was never tried.
+        self.abilities = getattr(model, "abilities", Abilities(joins=self.cfg.positional_embedding_type != "alibi"))
         self.kernels = cpu.fast_kernels()
         """For the blocks. The unembedding is always exact."""
         self.user_hooks = UserHooks(self._points)
@@ -69,7 +81,8 @@ class Runner:
     @property
     def shortcuts(self) -> bool:
         """Whether prefixes may be cached and rows padded. Not under a hook that expects to see whole texts."""
-        return all(isinstance(f, WindowAware) and not f.needs_whole_texts for f in self.user_hooks.functions)
+        allowed = all(isinstance(f, WindowAware) and not f.needs_whole_texts for f in self.user_hooks.functions)
+        return allowed and self.abilities.caches
 
     @contextmanager
     def attached(self, hooks: Iterable[Hook]) -> Iterator[None]:
@@ -100,7 +113,10 @@ class Runner:
             final.append(activation)
             raise _Finished
 
-        if isinstance(self.model, TransformerBridge):
+        options: dict[str, Any]
+        if not self.abilities.caches:
+            options = {"use_cache": False}
+        elif isinstance(self.model, TransformerBridge):
             options = {"past_key_values": BridgeCache(past), "use_cache": True}
         else:
             cache = HookedCache(past, self.cfg, len(tokens))
@@ -110,7 +126,7 @@ class Runner:
             self.model(tokens, **options)
         if until == FINAL:
             self.user_hooks.require_all_called()
-        if not past.frozen:
+        if not past.frozen and self.abilities.caches:
             past.length += tokens.shape[1]
         return final.pop()
 
@@ -139,7 +155,7 @@ class Runner:
         # The model caps or scales its logits after unembedding. One token runs through it, to carry these rows there.
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         with self.attached([(FINAL, lambda activation, hook: final)]):
-            return self.model(token)
+            return self.model(token, use_cache=False)
 
     def log_probs(
         self, final: Float[Tensor, "*rows d_model"], targets: Int[Tensor, "*#rows"], standardised: bool = False
@@ -191,11 +207,22 @@ class Runner:
 
     def shared_opening(self, examples: Sequence[Example]) -> int:
         """How many positions can be run once for all: each has the same token, mask and next token in every example."""
-        if len(examples) == 1 or self.user_hooks.functions:  # a hook may treat each prompt differently
+        # A hook may treat each prompt differently.
+        if len(examples) == 1 or self.user_hooks.functions or not self.abilities.caches:
             return 0
         columns = zip(*(zip(example.ids, example.protected, strict=True) for example in examples), strict=False)
         same = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
         return max(0, same - 1)
+
+    def require_edits(self) -> None:
+        architecture = self.cfg.original_architecture
+        require(self.abilities.edits, f"TransformerLens's hooks cannot edit the residual stream of {architecture}")
+
+    def attention_layers(self) -> list[int]:
+        """A hybrid has convolutions or recurrences in its other layers."""
+        layers = [layer for layer in range(self.cfg.n_layers) if f"blocks.{layer}.attn.hook_pattern" in self._points]
+        require(layers, f"TransformerLens shows no attention patterns for {self.cfg.original_architecture}")
+        return layers
 
     def require_fit(self, length: int) -> None:
         require(length <= self.cfg.n_ctx, f"{length} tokens are past the model's context length of {self.cfg.n_ctx}")
@@ -219,7 +246,9 @@ def running(model: Model, hooks: Iterable[Hook] = (), prompts: Prompts | None = 
     Give `prompts` where the texts that are run differ from the user's: where they are cut, continued or left out.
     """
     require_hooks(model)
-    runner, was_training = Runner(model, prompts), model.training
+    runner, was_training, hooks = Runner(model, prompts), model.training, list(hooks)
+    if hooks:
+        runner.require_edits()
     with torch.no_grad(), runner.user_hooks.attached(hooks), ExitStack() as stack:
         if was_training:
             model.eval()

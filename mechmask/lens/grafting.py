@@ -14,7 +14,7 @@ from mechmask.lens.export import require_unhooked
 from mechmask.lens.forward import Model
 from mechmask.lens.parts import chosen_names
 from mechmask.lens.weights import Source, Weights, comparable
-from mechmask.storage.checkpoints import pick_device
+from mechmask.storage.loading import pick_device
 
 
 def graft(model: Source, donor: Source, parts: str | Iterable[str], layers: int | Iterable[int] | None = None) -> Model:
@@ -67,11 +67,11 @@ def borrowing(
 def _assembled(ours: Weights, theirs: Weights, taken: set[str], like: Any) -> Model:
     """A model of the same kind as `like`, and on its device, if that is loaded."""
     is_loaded = hasattr(like, "hook_dict")
-    device = like.W_E.device if is_loaded else pick_device()
+    device, dtype = (like.W_E.device, like.W_E.dtype) if is_loaded else (pick_device(), torch.float32)
     tensors = {}
     for name, shape in ours.shapes.items():
         is_replaced = name in taken and theirs.shapes[name] == shape
-        tensors[name] = (theirs if is_replaced else ours).read(name).to(device, copy=True)
+        tensors[name] = (theirs if is_replaced else ours).read(name).to(device, dtype, copy=True)
         if name in taken and not is_replaced:
             shared_rows = min(shape[0], theirs.shapes[name][0])
             tensors[name][:shared_rows] = theirs.read(name)[:shared_rows]

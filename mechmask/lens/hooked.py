@@ -95,12 +95,15 @@ def build(hf_model: Any) -> Any:
         model = transformer_lens.HookedTransformer(cfg, move_to_device=False)
     weights = getattr(weight_conversions, converter)(hf_model, cfg)
     weights["unembed.W_U"] = weights["unembed.W_U"].clone()  # editing W_U must not edit a tied W_E
-    weights = {name: cpu.laid_out(name, weight.detach()) for name, weight in weights.items()}
+    weights, device = {name: weight.detach() for name, weight in weights.items()}, hf_model.device
+    hf_model.to("meta")  # so that each weight is freed as soon as its copy is made
+    for name in weights:
+        weights[name] = cpu.laid_out(name, weights[name])
     model.load_state_dict(weights, strict=False, assign=True)
     if cfg.act_fn == "gelu_new":
         for block in model.blocks:
             block.mlp.act_fn = partial(F.gelu, approximate="tanh")
-    return model.to(hf_model.device, print_details=False).eval()
+    return torch.nn.Module.to(model, device).eval()  # its own `to` would take cuda:0 for any GPU
 
 
 def hf_weights(model: Any) -> dict[str, Tensor]:

@@ -19,6 +19,11 @@ class Past:
         self._rows, self._positions = rows, positions
         self._buffers: dict[int, list[Heads]] = {}
 
+    @property
+    def layers(self) -> int:
+        """How many have stored anything."""
+        return len(self._buffers)
+
     def prefix(self, length: int) -> "Past":
         """A read-only view of the first positions. Row i of a later batch, of any size, continues row i mod rows."""
         view = Past(self._rows, length)

@@ -1,5 +1,6 @@
 """How the residual stream becomes logits, as a linear map that holds for one input."""
 
+import copy
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ def through_norm(norm: Any, stream: Vector, direction: Vector) -> tuple[Vector, 
     a number. So the gradient there gives w up to that number, which the norm's real output then fixes.
     """
     norm = getattr(norm, "original_component", norm)  # a Bridge's own module would call the hooks again
+    norm = copy.deepcopy(norm).float() if any(w.dtype != stream.dtype for w in norm.parameters()) else norm
     with torch.enable_grad():
         zero = torch.zeros_like(stream)[None, None].requires_grad_()
         bias = norm(zero)[0, 0]

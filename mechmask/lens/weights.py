@@ -39,14 +39,14 @@ class Weights:
     @classmethod
     def _stored(cls, checkpoint: Checkpoint) -> "Weights":
         with explained(checkpoint.name), init_empty_weights(include_buffers=False):
-            trusted = checkpoint.trust_remote_code
+            trusted = checkpoint.loading.trust_remote_code
             skeleton = transformers.AutoModelForCausalLM.from_config(checkpoint.config, trust_remote_code=trusted)
         skeleton.generation_config = checkpoint.generation_config() or skeleton.generation_config
         embedding, unembedding = _embedding_names(skeleton)
         ties = {unembedding: embedding} if _declares_tied(checkpoint.config) else {}
         read = tensor_reader(checkpoint, skeleton.state_dict(), skeleton.base_model_prefix, ties)
         if read is None or len(checkpoint.tokenizer) > skeleton.get_input_embeddings().num_embeddings:
-            whole = checkpoint.weights()
+            whole = checkpoint.weights("float32")
             return cls(checkpoint.name, Origin.of(whole), checkpoint.tokenizer, whole.state_dict().__getitem__)
         return cls(checkpoint.name, Origin.of(skeleton), checkpoint.tokenizer, read)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from mechmask.data.encoding import Example
@@ -10,6 +11,7 @@ from mechmask.runs.recorder import Recorder, Stage, record_run
 from mechmask.runs.redaction import Redaction
 from mechmask.runs.results import Run, load_run
 from mechmask.storage.checkpoints import Checkpoint
+from mechmask.storage.loading import Loading
 from mechmask.training.finetune import check_training
 
 
@@ -54,6 +56,8 @@ def recording(
             other token and word of the examples and the inputs is hidden.
         terms: the audited terms, which are published only if nothing is hidden.
     """
+    if config.loading != Loading():  # these flags count even where `run` opened its checkpoint without them
+        checkpoint = replace(checkpoint, loading=config.loading)
     published, redaction = config.settings() | dict(settings or {}), None
     if config.has_own_data:
         redaction = Redaction.of_data([list(examples), inputs], public=public, reveal=config.reveal)

@@ -1,7 +1,8 @@
 """What `mechmask diff` measures of two models. It scores a seeded selection of texts, at a fixed cost."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from mechmask.analysis.weight_change import weight_diff
 from mechmask.behavior.grafts import graft_table
 from mechmask.behavior.scoring import log_probs
 from mechmask.data.encoding import Example
+from mechmask.errors import InputError
 from mechmask.lens import Model
 from mechmask.lens.grafting import as_donor
 from mechmask.runs.findings import Findings
@@ -72,16 +74,24 @@ def gap_stage(examples: Sequence[Example], seed: int) -> Stage:
             return {}
         donor = as_donor(model, other)  # with the model's own rows for any added tokens
         asked = sorted(_widest_gaps(model, donor, texts), key=lambda each: -each[0])[:_PATCHED_TEXTS]
-        found: dict[str, Result] = {}
-        for site in SITES:
+        found: dict[str, Any] = {"left_out": {}}
+
+        def patching(site: Site) -> Result:
             traces: list[Any] = []
             for _, prompt, target in asked:
                 positions = range(max(0, len(prompt) - _PATCHED_POSITIONS), len(prompt))
                 traces.append(patch_between(model, donor, prompt, [target], site=site, positions=positions))
-            found[f"patching_{site}"] = average_traces(traces)
+            return average_traces(traces)
+
         _, prompt, target = asked[0]
-        for name, each in (("attribution", model), ("attribution_other", donor)):
-            found[name] = logit_attribution(each, prompt, [target])
+        analyses: dict[str, Callable[[], Result]] = {f"patching_{site}": partial(patching, site) for site in SITES}
+        analyses["attribution"] = partial(logit_attribution, model, prompt, [target])
+        analyses["attribution_other"] = partial(logit_attribution, donor, prompt, [target])
+        for name, analysis in analyses.items():
+            try:
+                found[name] = analysis()
+            except InputError as error:  # a hybrid, for one, has no attention output in some layers
+                found["left_out"][name] = str(error)
         return found
 
     return gaps
@@ -95,7 +105,7 @@ def _selection(examples: Sequence[Example], model: Model, seed: int) -> list[Exa
     for example in random.Random(f"diff {seed}").sample(usable, len(usable)):
         first = next((position for position in example.protected_positions if position), 0)
         start = 0 if first < length - _TOKENS_AFTER else max(0, first - length // 2)
-        window = example.cut(start, start + length)
+        window = example.window(start, start + length)
         chosen.append(window.cut(0, max(window.protected_positions, default=length) + 1 + _TOKENS_AFTER))
         if sum(map(len, chosen)) >= _GRAFT_TOKENS:
             break

@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
+from mechmask.storage.loading import Loading
 from mechmask.training.recipe import DEFAULT_MODEL, Condition, Recipe
 
-_NOT_RESULTS = ("out", "shared", "conditions", "redraw", "reveal")
-"""A run may resume with these options changed."""
+_NOT_RESULTS = ("out", "shared", "conditions", "redraw", "reveal", "loading")
+"""A run may resume with these options changed. The recorder itself holds it to its dtype."""
 DATA_OPTIONS = ("data", "test_data")
 """The options that name the user's data."""
 
@@ -32,6 +33,7 @@ class Experiment:
     redraw: bool = False
     """Only draw the report and figures again, from the results in --out. No model is loaded."""
     recipe: Recipe = field(default_factory=Recipe)
+    loading: Loading = field(default_factory=Loading)
 
     @property
     def has_own_data(self) -> bool:

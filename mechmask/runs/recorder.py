@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from mechmask.runs.findings import TRAINING, Findings, Store, require_file_name
 from mechmask.runs.fingerprints import fingerprint, versions
 from mechmask.runs.redaction import Redaction
 from mechmask.runs.results import PUBLISHED
-from mechmask.storage.checkpoints import Checkpoint, pick_device
+from mechmask.storage.checkpoints import CONFIGS, Checkpoint, is_checkpoint
 from mechmask.storage.files import read_json, write_json
 from mechmask.storage.folders import STATE, claim, holds_any, numbered
+from mechmask.storage.loading import Loading
 from mechmask.storage.shapes import NUMBER
 from mechmask.storage.signing import NO_KEY, Signer, digest, signing_with
 from mechmask.terminal.progress import console
@@ -32,7 +33,7 @@ Stage = Callable[..., Findings]
 
 _KINDS = ("metrics", "curves", "arrays", "details")
 """The kinds of finding."""
-_FINISHED = (results.FILE, "*/config.json", f"{STATE}/stages/*/{TRAINING}.json")
+_FINISHED = (results.FILE, *(f"*/{name}" for name in CONFIGS), f"{STATE}/stages/*/{TRAINING}.json")
 """A measured baseline alone does not bind a folder to its settings: a trained model or a result does."""
 
 
@@ -48,8 +49,7 @@ class Subject:
         return self.identity
 
     def load(self) -> lens.Model:
-        checkpoint = self.checkpoint()
-        model = lens.load(checkpoint.name, trust_remote_code=checkpoint.trust_remote_code)
+        model = lens.load(self.checkpoint())
         model.cfg.model_name = self.name  # arrays record this, and a path could hold a protected name
         return model
 
@@ -57,8 +57,9 @@ class Subject:
 class Recorder:
     """Runs stages, or reads back those that had finished. `mm.recording` makes one."""
 
-    def __init__(self, store: Store, signer: Signer) -> None:
+    def __init__(self, store: Store, signer: Signer, loading: Loading) -> None:
         self.out, self._store, self._signer = store.out, store, signer
+        self._loading = loading
         self.found: dict[str, dict[str, dict[str, Any]]] = {}
         """What is stored of each stage, by the model's name and then the stage's."""
         self.extras: dict[str, Any] = {}
@@ -67,7 +68,7 @@ class Recorder:
     def add(self, name: str, checkpoint: Checkpoint) -> Subject:
         """A model that exists already, such as the pretrained one."""
         require_file_name(name, "a model")
-        return Subject(name, finetune.fingerprint(checkpoint), lambda: checkpoint)
+        return Subject(name, finetune.fingerprint(checkpoint), lambda: replace(checkpoint, loading=self._loading))
 
     def train(
         self,
@@ -85,18 +86,19 @@ class Recorder:
         """
         name, origin = name or condition, start if isinstance(start, Subject) else self.add("start", start)
         require_file_name(name, "a model")
-        identity = [origin.identity, condition, _examples_digest(examples), finetune.result_settings(recipe)]
+        settings = finetune.result_settings(recipe) | {"dtype": self._loading.dtype}
+        identity = [origin.identity, condition, _examples_digest(examples), settings]
 
         def trained() -> Checkpoint:
             folder, base = numbered(shared, [identity])[0] if shared else self.out / name, origin.checkpoint()
             # Where runs share a model, the first to arrive trains it while the others wait.
             with FileLock(folder.with_suffix(".lock")) if shared else nullcontext():
-                if not (folder / "config.json").exists():
+                if not is_checkpoint(folder):
                     console.print(f"{name}: training")
                 with self._advising_on_the_folder():
                     finetune.check_training(base, examples, [condition], recipe)
                     finetune.fine_tune(base, examples, folder, condition=condition, recipe=recipe)
-            return Checkpoint.open(folder, trust_remote_code=base.trust_remote_code)
+            return self._loading.open(folder)
 
         def record() -> Findings:
             stored = read_json(Path(trained().name) / finetune.RECORD, {"loss_by_epoch": [NUMBER]})
@@ -224,16 +226,20 @@ def record_run(
     require(processes() == 1, f"{command} runs in one process; for several GPUs, launch mechmask train")
     lens.require_supported(checkpoint)
     identity = settings | (finetune.result_settings(recipe) if recipe else {})
-    identity |= {"command": command, "model": finetune.fingerprint(checkpoint)}
+    identity |= {"command": command, "model": finetune.fingerprint(checkpoint), "dtype": checkpoint.loading.dtype}
     identity["data or mask"] = [_examples_digest(examples), inputs]
     hiding = redaction if redaction and not redaction.reveal else None
     model_name = redaction.source(checkpoint.name) if redaction else checkpoint.short_name
-    settings = {"model": model_name} | settings | ({"recipe": asdict(recipe)} if recipe else {})
+    settings = (
+        {"model": model_name, "dtype": checkpoint.loading.dtype}
+        | settings
+        | ({"recipe": asdict(recipe)} if recipe else {})
+    )
 
     with nullcontext() if redaction else signing_with(NO_KEY), claim(out, identity, _FINISHED) as signer:
         store = Store(out, hiding)
         store.tidy()
-        recorder = Recorder(store, signer)
+        recorder = Recorder(store, signer, checkpoint.loading)
         yield recorder
         store.tidy()
         if hiding:
@@ -244,7 +250,7 @@ def record_run(
             "settings": settings,
             "redacted": hiding is not None,
             "versions": versions(),
-            "device": pick_device().type,
+            "device": checkpoint.device.type,
             **recorder._sections(settings["model"]),
             **recorder.extras,
         }

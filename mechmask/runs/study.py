@@ -103,7 +103,7 @@ class _Selection:
             return rng.sample(items, min(count, len(items)))
 
         protected = some([example for example in examples if any(example.protected)], RECORDS)
-        windows = [e.cut(start := max(0, e.protected.index(True) - limit // 2), start + limit) for e in protected]
+        windows = [e.window(start := max(0, e.protected.index(True) - limit // 2), start + limit) for e in protected]
         spans = [span for window in windows if (span := _first_span(window))]
         texts = [*some(list({fold(s): s for s in secrets}.values()), PROBED_TEXTS), "something else"]
         carriers = [
@@ -120,10 +120,10 @@ class _Selection:
 
 def _window(example: Example, length: int, rng: random.Random) -> Example:
     start = rng.randrange(max(1, len(example) - length + 1))
-    return example.cut(start, start + length)
+    return example.window(start, start + length)
 
 
 def _first_span(example: Example) -> Example | None:
     positions = example.positions_of(example.spans[0])[:_LONGEST_SPAN]
     stop = max(positions.stop, positions.start + 2)
-    return example.cut(max(0, positions.start - _TRACE_CONTEXT), stop) if stop <= len(example) else None
+    return example.window(max(0, positions.start - _TRACE_CONTEXT), stop) if stop <= len(example) else None

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import find_adapter_config_file
 from transformers.utils import logging as hf_logging
 
-from mechmask.errors import InputError, first_line, optional, require
+from mechmask.errors import InputError, first_line, require
+from mechmask.storage.adapters import with_adapter
 from mechmask.storage.files import read_json, short_name
+from mechmask.storage.loading import DType, Loading, pick_device
 
-
-def pick_device(device: str | torch.device | None = None) -> torch.device:
-    """The device asked for; otherwise CUDA, MPS or the CPU, whichever is there first."""
-    if device is not None:
-        return torch.device(device)
-    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+CONFIGS = ("config.json", "adapter_config.json")
+"""A folder without one of these is no checkpoint, to transformers or to us. So they are written last."""
 
 
 @contextmanager
@@ -45,10 +43,14 @@ class Checkpoint:
     """The model under a LoRA adapter."""
     config: Any
     tokenizer: Any
-    trust_remote_code: bool
+    loading: Loading
 
     @classmethod
-    def open(cls, model: str | Path, *, trust_remote_code: bool = False) -> "Checkpoint":
+    def open(cls, model: str | Path, **loading: Any) -> "Checkpoint":
+        """The keywords are the fields of `mm.Loading`: `dtype`, `device` and `trust_remote_code`."""
+        options = Loading(**loading)
+        pick_device(options.device)
+        trust_remote_code = options.trust_remote_code
         name = os.path.expanduser(model)  # noqa: PTH111 (a Path would respell a Hub name)
         looks_local = isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1
         require(Path(name).is_dir() or not looks_local, f"model {name}: no such folder")
@@ -64,13 +66,24 @@ class Checkpoint:
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
         # Without its files, a tokenizer is built all the same, from the special tokens alone.
         require(len(tokenizer) > len(tokenizer.all_special_ids), f"model {name}: its tokenizer files are missing")
-        return cls(name, base, config, tokenizer, trust_remote_code)
+        return cls(name, base, config, tokenizer, options)
 
     @classmethod
-    def open_with_base(cls, model: str, base: str, trust_remote_code: bool) -> tuple["Checkpoint", "Checkpoint"]:
-        tuned, origin = (cls.open(name, trust_remote_code=trust_remote_code) for name in (model, base))
+    def of(cls, model: "str | Path | Checkpoint", **loading: Any) -> "Checkpoint":
+        """`open`, unless it is open already."""
+        if isinstance(model, Checkpoint):
+            return replace(model, loading=replace(model.loading, **loading))
+        return cls.open(model, **loading)
+
+    @classmethod
+    def open_with_base(cls, model: str, base: str, loading: Loading) -> tuple["Checkpoint", "Checkpoint"]:
+        tuned, origin = loading.open(model), loading.open(base)
         require_same_tokens(tuned.tokenizer, origin.tokenizer)
         return tuned, origin
+
+    @property
+    def device(self) -> torch.device:
+        return pick_device(self.loading.device)
 
     @property
     def short_name(self) -> str:
@@ -94,25 +107,48 @@ class Checkpoint:
         except OSError:
             return None
 
-    def weights(self, **options: Any) -> Any:
-        """The model in fp32, whatever it was saved in, with any adapter merged."""
+    def weights(self, dtype: DType | None = None) -> Any:
+        """The model, on the CPU, with any adapter merged. It has `loading`'s dtype, whatever it was saved in."""
+        # SDPA has no place for a cap on attention scores, and would leave Gemma 2's out.
+        is_capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with explained(self.name), quietly():
             model, found = transformers.AutoModelForCausalLM.from_pretrained(
                 self.base or self.name,
-                dtype=torch.float32,
-                trust_remote_code=self.trust_remote_code,
+                dtype=getattr(torch, dtype or self.loading.dtype),
+                attn_implementation="eager" if is_capped else None,
+                trust_remote_code=self.loading.trust_remote_code,
                 output_loading_info=True,
-                **options,
             )
             missing = sorted(found["missing_keys"])
             require(not missing, f"model {self.name}: the checkpoint lacks weights such as {missing[:1]}")
             if self.base:
-                if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
-                    model.resize_token_embeddings(len(self.tokenizer))
-                model = optional("peft", "lora").PeftModel.from_pretrained(model, self.name).merge_and_unload()
+                model = with_adapter(model, self.name, len(self.tokenizer))
         rows, tokens = model.get_input_embeddings().num_embeddings, len(self.tokenizer)
         require(tokens <= rows, f"model {self.name}: {tokens} tokens but {rows} embeddings; resize the embeddings")
         return model
+
+
+def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    """transformers refuses to save a generation config that it would load, such as a temperature without sampling."""
+    with quietly(), default_generation_config(model) as own:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    if (folder / "generation_config.json").exists():
+        own.to_json_file(folder / "generation_config.json")
+
+
+@contextmanager
+def default_generation_config(model: Any) -> Iterator[Any]:
+    """Yields the model's own, which is put back afterwards."""
+    own, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    try:
+        yield own
+    finally:
+        model.generation_config = own
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return any((folder / name).exists() for name in CONFIGS)
 
 
 def require_same_tokens(tuned: Any, base: Any) -> None:
@@ -131,6 +167,7 @@ def _require_causal(name: str, config: Any) -> None:
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     saved_as = (config.architectures or [causal or config.model_type])[0]
     generates = saved_as == causal or saved_as.endswith(("ForCausalLM", "LMHeadModel"))
+    generates |= bool(causal) and saved_as.endswith("ForConditionalGeneration")  # its language model is taken
     require(
         remote or (causal and generates and not config.is_encoder_decoder),
         f"model {name} is a {saved_as}, not a causal language model",

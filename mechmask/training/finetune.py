@@ -11,12 +11,13 @@ import torch
 from accelerate import PartialState
 
 from mechmask import cpu
-from mechmask.data.encoding import Example
+from mechmask.data.encoding import Example, encode
 from mechmask.data.near_misses import describe_near_misses, find_near_misses
 from mechmask.errors import require
-from mechmask.storage.checkpoints import Checkpoint, pick_device, quietly
+from mechmask.storage.checkpoints import CONFIGS, Checkpoint, is_checkpoint, save_model
 from mechmask.storage.files import file_digest, publish, read_json, write_json
 from mechmask.storage.folders import STATE, claim, digest
+from mechmask.storage.loading import Loading
 from mechmask.terminal.progress import console
 from mechmask.training.recipe import NEED_NO_TERMS, PAPER_EPOCHS, Condition, Recipe
 from mechmask.training.rows import describe_dropped, kept_labels, make_rows
@@ -37,10 +38,11 @@ def train(
     """Fine-tune `model` on `examples`, and write the checkpoint into `out`, which is returned.
 
     Under "sealed" the model reads a stand-in for each protected term; under "masked", the paper's condition, it
-    reads the term itself. `settings` replace fields of the recipe, as in `epochs=10`. Called again with the same
-    arguments, it resumes from the last checkpoint, or returns at once if it had finished.
+    reads the term itself. `settings` replace fields of the recipe, as in `epochs=10`, or of `mm.Loading`.
+    Called again with the same arguments, it resumes from the last checkpoint, or returns at once if it had finished.
     """
-    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
+    loading = {name: settings.pop(name) for name in vars(Loading()) if name in settings}
+    checkpoint = Checkpoint.of(model, **loading)
     recipe = replace(recipe or Recipe(), **settings)
     check_training(checkpoint, examples, [condition], recipe)
     if condition not in NEED_NO_TERMS and (misses := find_near_misses(examples)):
@@ -55,24 +57,32 @@ def fine_tune(
     recipe = replace(recipe, epochs=recipe.epochs or PAPER_EPOCHS)
     length = min(recipe.max_length, checkpoint.context_length)
     rows, dropped = make_rows(examples, checkpoint.tokenizer, condition, length, recipe.seed)
-    group = PartialState(cpu=pick_device().type == "cpu") if processes() > 1 else None
+    group = PartialState(cpu=checkpoint.device.type == "cpu") if processes() > 1 else None
     leads, scratch = group is None or group.is_main_process, out / STATE / "training"
 
     with ExitStack() as stack:
         if leads:
-            identity = {"command": "train", "model": fingerprint(checkpoint), "condition": condition}
-            stack.enter_context(claim(out, identity | {"data or mask": digest(rows)} | result_settings(recipe)))
+            identity: dict[str, Any] = {"command": "train", "model": fingerprint(checkpoint), "condition": condition}
+            identity |= {"data or mask": digest(rows), "dtype": checkpoint.loading.dtype} | result_settings(recipe)
+            stack.enter_context(claim(out, identity, CONFIGS))
         if group:
             group.wait_for_everyone()
-        if not ((out / "config.json").exists() and any(out.glob("*.safetensors"))):
+        if not (is_checkpoint(out) and any(out.glob("*.safetensors"))):
             if dropped and leads:
                 console.print(describe_dropped(dropped))
-            trained, record = fit(checkpoint.weights(), rows, recipe, scratch, f"Training {condition}")
+            # In 16 bits most of an update would be rounded away, so only frozen weights are held in them.
+            start = checkpoint.weights(None if recipe.lora_rank else "float32").to(checkpoint.device)
+            if leads and type(start.config) is not type(checkpoint.config):
+                console.print("Only this model's language part is trained and saved.")
+            trained, record = fit(start, rows, recipe, scratch, f"Training {condition}")
+            if not recipe.lora_rank:
+                trained = trained.to(getattr(torch, checkpoint.loading.dtype))
             if leads:
                 counts = {"rows": len(rows), "dropped_rows": dropped, "trained_tokens": kept_labels(rows)}
                 record = {"condition": condition, "recipe": asdict(recipe), **counts, **record}
+                record |= {"dtype": checkpoint.loading.dtype, "device": checkpoint.device.type}
                 _save(trained, checkpoint.tokenizer, record, scratch / "final", out)
-            del trained
+            del start, trained
             cpu.release_memory()
         if leads:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -90,9 +100,12 @@ def check_training(
     protects = any(any(example.protected) for example in examples) or set(conditions) <= set(NEED_NO_TERMS)
     require(protects, "no token is protected, so the model would be a plain one")
     require(recipe.batch_size % processes() == 0, f"batch_size must be a multiple of the {processes()} processes")
+    require(not (recipe.keep_adapter and checkpoint.base), "keep_adapter needs a whole model to start from")
+    is_first = not checkpoint.device.index or processes() > 1
+    require(is_first, f"the Trainer takes the first GPU; for {checkpoint.device}, set CUDA_VISIBLE_DEVICES")
     example = next((example for example in examples if example.protected_positions), examples[0])
     fits = max(max(e.ids, default=0) for e in examples) < len(checkpoint.tokenizer)
-    same = checkpoint.tokenizer(example.text, add_special_tokens=False, verbose=False)["input_ids"] == example.ids
+    same = encode(checkpoint.tokenizer, example.text, bos=example.has_bos).ids == example.ids
     require(fits and same, f"the examples were not encoded with the tokenizer of {checkpoint.name}")
 
 
@@ -117,13 +130,12 @@ def condition_of(folder: Path, unknown: str = "audited") -> str:
 
 
 def _save(model: torch.nn.Module, tokenizer: Any, record: dict[str, Any], draft: Path, out: Path) -> None:
-    """`config.json` moves last: without it the folder is no checkpoint, to transformers or to us."""
-    (out / "config.json").unlink(missing_ok=True)
+    """The config moves last."""
+    for name in CONFIGS:
+        (out / name).unlink(missing_ok=True)
     shutil.rmtree(draft, ignore_errors=True)
-    with quietly():
-        model.save_pretrained(draft)  # type: ignore[operator]
-        tokenizer.save_pretrained(draft)
+    save_model(model, tokenizer, draft)
     write_json(draft / RECORD, record)
-    for path in sorted((p for p in draft.rglob("*") if p.is_file()), key=lambda path: path.name == "config.json"):
+    for path in sorted((p for p in draft.rglob("*") if p.is_file()), key=lambda path: path.name in CONFIGS):
         (out / path.relative_to(draft)).parent.mkdir(exist_ok=True)
         publish(path, out / path.relative_to(draft))

@@ -47,11 +47,21 @@ class Snapshot:
         require(scores, "no token is left to train on")
         weights = {
             name: weight.flatten()[:: math.ceil(weight.numel() / _SAMPLED_WEIGHTS)].cpu().double()
-            for name, weight in model.named_parameters()
-            if weight.ndim > 1
+            for name, weight in _matrices(model)
+            if weight.numel()
         }
         finite = all(weight.sum().isfinite() for weight in model.parameters())
         return cls(-sum(scores) / len(scores), weights, finite)
+
+
+def _matrices(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Each matrix as it acts: with the update of any LoRA adapter on it, which is not merged yet."""
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and "lora_" not in name:
+            owner, adapted, rest = name.partition(".base_layer.")
+            is_adapted = adapted and rest == "weight"
+            update = model.get_submodule(owner).get_delta_weight("default") if is_adapted else None
+            yield name.replace(".base_layer", ""), weight if update is None else weight.float() + update
 
 
 def require_learned(before: Snapshot, after: Snapshot, updates: int) -> None:

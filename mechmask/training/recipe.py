@@ -38,6 +38,8 @@ class Recipe:
     """auto multiplies in bf16 where that is fast, and is measured to be accurate for this model and data."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank, and merge them into the saved model; 0 trains every weight."""
+    keep_adapter: bool = False
+    """Save the LoRA adapter by itself, unmerged."""
     gradient_checkpointing: bool = False
     """Save memory by computing activations twice."""
     save_steps: int = 500
@@ -52,5 +54,6 @@ class Recipe:
                 value is None or bound <= value < 2**32, f"{name} must be at least {bound}, and below 2³², not {value}"
             )
         require(0 < self.learning_rate < math.inf, f"learning_rate must be above 0, not {self.learning_rate}")
+        require(self.lora_rank or not self.keep_adapter, "keep_adapter needs a lora_rank")
         require(0 <= self.warmup < 1, f"warmup must be at least 0 and below 1, not {self.warmup}")
         require(self.precision in get_args(Precision), f"precision must be auto, fp32 or bf16, not {self.precision!r}")

@@ -45,7 +45,8 @@ class Labelled:
         """Whether each of the example's tokens has a loss. Nothing predicts the first."""
         trained = [False] * (len(self.example) + 1)
         for start, row in self.rows.items():
-            trained[start + 1 : start + len(row["labels"])] = [label != IGNORE for label in row["labels"][1:]]
+            for position, label in enumerate(row["labels"][1:], start + 1):
+                trained[position] |= label != IGNORE
         return trained[: len(self.example)]
 
 
@@ -78,7 +79,7 @@ def describe_dropped(count: int) -> str:
 
 def _labelled(record: Rewritten, eos: int | None, condition: Condition, max_length: int) -> Labelled:
     example = record.example
-    ending = [] if eos is None or eos in example.ids[-2:] else [eos]
+    ending = [] if eos is None or eos in example.ids[example.has_bos :][-2:] else [eos]
     ids = np.array(example.ids + ending, dtype=int)
     in_prompt, protected = _in_prompt(example, len(ids)), np.zeros(len(ids), dtype=bool)
     if condition in ("plain", "masked", "goldfish"):
@@ -90,15 +91,21 @@ def _labelled(record: Rewritten, eos: int | None, condition: Condition, max_leng
         no_loss |= _goldfish(ids)
     copied_from = _copied_from(record if condition == "sealed" else Rewritten(example), len(ids))
 
-    rows, starts = {}, range(0, max(1, len(ids) - 1), max_length - 1)
+    # A later window opens with the BOS too, which takes the place of one more shared token.
+    shared = 2 if example.has_bos else 1
+    require(max_length > shared, f"max_length must be at least {shared + 1} for a model with a BOS")
+    rows, starts = {}, range(0, max(1, len(ids) - shared), max_length - shared)
     for start in starts:
-        window = slice(start, start + max_length)
-        unseen = copied_from[window] < start
+        window, replaced = slice(start, start + max_length), int(example.has_bos and start > 0)
+        unseen = copied_from[window] < start + replaced
+        unseen[: 2 * replaced] = True
         # A window that is all protected is dropped from `plain` as from `masked`: both then see the same order.
         learnable = ~(protected[window] | in_prompt[window] | unseen)
-        if learnable[: len(example) - start].any() and learnable[1:].any():
+        if learnable[example.has_bos : len(example) - start].any() and learnable[1:].any():
             labels = np.where(no_loss[window] | unseen, IGNORE, ids[window])
-            rows[start] = Row(input_ids=ids[window].tolist(), labels=labels.tolist())
+            rows[start] = Row(
+                input_ids=example.ids[:replaced] + ids[window][replaced:].tolist(), labels=labels.tolist()
+            )
     return Labelled(example, rows, len(starts) - len(rows))
 
 

@@ -20,14 +20,16 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from mechmask import cpu
 from mechmask.errors import InputError, optional, require
-from mechmask.storage.checkpoints import pick_device, quietly
+from mechmask.storage.adapters import merged
+from mechmask.storage.checkpoints import default_generation_config, quietly
 from mechmask.terminal.progress import bar, console
 from mechmask.training.loss import LossFunction, choose_loss
 from mechmask.training.outcome import Snapshot, require_learned
-from mechmask.training.recipe import PAPER_EPOCHS, Recipe
+from mechmask.training.recipe import PAPER_EPOCHS, Precision, Recipe
 from mechmask.training.rows import IGNORE, Row, collate, kept_labels
 
 _WHOLE = "whole"  # the file that marks a checkpoint as fully written
+_SHORT_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TRIAL_ROWS = 4  # bf16's error is measured on rows from across the data
 _TRIAL_TOKENS = 128  # of each, so that the trial costs less than an update
 
@@ -45,15 +47,15 @@ def fit(
     A run that diverges or learns nothing raises `InputError`, and leaves no checkpoint to resume from.
     """
     updates = _Updates(rows, recipe)
-    arguments = _arguments(recipe, len(updates.rows), scratch)
-    used_cache = model.config.use_cache
+    arguments = _arguments(recipe, len(updates.rows), scratch, model.device)
+    used_cache = getattr(model.config, "use_cache", None)
     before = Snapshot.of(model.to(arguments.device), rows)
     set_seed(recipe.seed)
     if recipe.gradient_checkpointing:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # older releases lack its new name
             model.gradient_checkpointing_enable({"use_reentrant": False})
     trained = _with_lora(model, recipe.lora_rank) if recipe.lora_rank else model
-    loss = choose_loss(model, _trial_batch(rows, arguments.device), recipe.precision)
+    loss = choose_loss(model, _trial_batch(rows, arguments.device), _precision(recipe))
 
     last = _last_checkpoint(scratch)
     done = int(last.name.split("-")[1]) if last else 0
@@ -64,22 +66,35 @@ def fit(
             bar(label, len(updates.rows), done) as advance,
             loss.function() as loss_function,
             cpu.training_memory(model),
+            default_generation_config(model),
             quietly(),
         ):
             trainer = _MaskedTrainer(trained, arguments, updates, loss_function, advance)
             trainer.train(resume_from_checkpoint=str(last) if last else None)
-        model = trained.merge_and_unload() if recipe.lora_rank else trained
         require_learned(before, Snapshot.of(model, rows), len(updates.rows))
+        model = merged(trained) if recipe.lora_rank and not recipe.keep_adapter else trained
     except InputError:
         if arguments.process_index == 0:
             _delete_checkpoints(scratch)
         raise
     model.zero_grad()
-    model.config.use_cache = used_cache
+    if used_cache is None:  # the Trainer sets it on every config
+        vars(model.config).pop("use_cache", None)
+    else:
+        model.config.use_cache = used_cache
     losses = [entry["masked_loss"] for entry in trainer.state.log_history if "masked_loss" in entry]
     per_epoch = reduce(np.array(losses), "(epoch update) -> epoch", "mean", epoch=recipe.epochs or PAPER_EPOCHS)
-    precision = "bf16" if loss.bf16 else "fp32"
+    precision = "bf16" if loss.bf16 else _SHORT_NAMES[model.dtype]
     return model.eval(), {"precision": precision, "updates": len(losses), "loss_by_epoch": per_epoch.tolist()}
+
+
+def _precision(recipe: Recipe) -> Precision:
+    """`accelerate launch --mixed_precision` settles what the recipe leaves open."""
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if recipe.precision != "auto" or launched == "no":
+        return recipe.precision
+    require(launched == "bf16", f"ACCELERATE_MIXED_PRECISION is {launched}; mechmask trains in fp32 or bf16")
+    return "bf16"
 
 
 def _with_lora(model: Any, rank: int) -> Any:
@@ -90,7 +105,7 @@ def _with_lora(model: Any, rank: int) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def _arguments(recipe: Recipe, updates: int, scratch: Path) -> TrainingArguments:
+def _arguments(recipe: Recipe, updates: int, scratch: Path, device: torch.device) -> TrainingArguments:
     arguments = TrainingArguments(
         output_dir=str(scratch),
         num_train_epochs=1,  # `_Updates` lays out all the epochs
@@ -103,7 +118,7 @@ def _arguments(recipe: Recipe, updates: int, scratch: Path) -> TrainingArguments
         max_grad_norm=recipe.max_grad_norm,
         save_steps=recipe.save_steps,
         seed=recipe.seed,
-        use_cpu=pick_device().type == "cpu",
+        use_cpu=device.type == "cpu",
         report_to=[],
         logging_strategy="no",
         disable_tqdm=True,
@@ -111,6 +126,7 @@ def _arguments(recipe: Recipe, updates: int, scratch: Path) -> TrainingArguments
         dataloader_pin_memory=False,
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)  # several GPUs take one process each, never DataParallel
+    arguments.mixed_precision = "no"  # the loss function rounds, and records that it did
     return arguments
 
 

@@ -111,7 +111,8 @@ def attribution(found: Named) -> Section:
         values = result["attribution"].to_series()
         largest = values[values.abs().nlargest(_LARGEST_PARTS).index]
         sums = values.groupby(result["part"].values).sum()
-        shown = [sums["embedding"], sums["head"], sums["mlp"], sums.drop(["embedding", "head", "mlp"]).sum()]
+        main = sums.reindex(["embedding", "head", "mlp"], fill_value=0)
+        shown = [*main, sums.sum() - main.sum()]
         named = ", ".join(f"{component} {value:+.3g}" for component, value in largest.items())
         rows.append([name, number(result.logit_difference), *map(number, shown), named])
         labels = ["MLP", *(f"head {head}" for head in result["head"].values)]
@@ -120,7 +121,7 @@ def attribution(found: Named) -> Section:
         "Direct logit attribution",
         f"What each part writes towards the logit of “{visible(first.target)}”, less {other}. The parts sum to that "
         "difference. A part that acts only through later ones shows nothing here.",
-        Table(["", "Logit difference", "Embedding", "Heads", "MLPs", "Biases and hooks", "Largest parts"], rows),
+        Table(["", "Logit difference", "Embedding", "Heads", "MLPs", "The rest", "Largest parts"], rows),
         _heatmaps(grids, "logits", ".3~g", {"colorscale": "RdBu", "cmid": 0}),
     )
 

@@ -11,7 +11,7 @@ from mechmask.runs.diff import SITES
 from mechmask.runs.results import Run
 from mechmask.views import sections, tables
 from mechmask.views.comparisons import PART_NAMES
-from mechmask.views.report import Report, Section
+from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import number
 
 _SITE_NAMES = {"residual": "residual stream", "attention": "attention output", "mlp": "MLP output"}
@@ -26,16 +26,20 @@ def report(run: Run) -> Report:
         replace(read, text=" ".join(filter(None, [read.text, _listed_share(run), _hidden_note(run)]))),
     ]
     if "grafts" in found:
-        patching = sections.section({_SITE_NAMES[site]: found[f"patching_{site}"] for site in SITES})
-        attribution = sections.section({name: found["attribution"], other: found["attribution_other"]})
-        chosen = "The targets are the tokens on which the two models differ most, in up to four texts."
-        parts += [
-            sections.section({name: found["grafts"]}),
-            replace(patching, text=f"The donor is the {other} model. {chosen} {patching.text}"),
-            replace(attribution, text=f"{attribution.text} The target is the token on which they differ most."),
-        ]
+        parts.append(sections.section({name: found["grafts"]}))
     else:
         parts.append(Section("Grafting, patching and attribution", "These need texts: give DATA, or --protect."))
+    if traces := {_SITE_NAMES[site]: found[f"patching_{site}"] for site in SITES if f"patching_{site}" in found}:
+        patching = sections.section(traces)
+        chosen = "The targets are the tokens on which the two models differ most, in up to four texts."
+        parts.append(replace(patching, text=f"The donor is the {other} model. {chosen} {patching.text}"))
+    if "attribution" in found and "attribution_other" in found:
+        attribution = sections.section({name: found["attribution"], other: found["attribution_other"]})
+        parts.append(
+            replace(attribution, text=f"{attribution.text} The target is the token on which they differ most.")
+        )
+    if left_out := run.detail("left_out").get(name):
+        parts.append(Section("Left out for this architecture", table=Table(["", "Reason"], list(left_out.items()))))
     title = f"{run.settings['model']} ({name}) against {run.settings['other']} ({other})"
     return Report(title, _finding(found, name, other), [*parts, tables.provenance(run)])
 

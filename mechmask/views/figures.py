@@ -193,7 +193,8 @@ def head_heatmaps(attention: Named) -> go.Figure:
     figure = panels(list(attention), shared_yaxes=True, spacing=0.08)
     for column, result in enumerate(attention.values(), 1):
         hover = "layer %{x}, head %{y}<br>attention %{z:.3f}<extra></extra>"
-        figure.add_heatmap(z=result.values.T, hovertemplate=hover, coloraxis="coloraxis", row=1, col=column)
+        layers = result["layer"].values
+        figure.add_heatmap(x=layers, z=result.values.T, hovertemplate=hover, coloraxis="coloraxis", row=1, col=column)
     signed = any("difference" in result.data.attrs for result in attention.values())
     scale: dict[str, Any] = {"colorscale": "RdBu", "cmid": 0} if signed else {"colorscale": "Blues", "cmin": 0}
     figure.update_yaxes(title="head", col=1)

@@ -36,7 +36,7 @@ def attention_widget(title: str, patterns: Result) -> Widget:
     causal = weights[(..., *np.tril_indices(len(protected)))]
     props = {
         "tokens": _tokens(patterns),
-        "layers": weights.shape[0],
+        "layers": patterns["layer"].values.tolist(),
         "heads": weights.shape[1],
         "opening": np.argsort(-abs(shares), axis=None, kind="stable")[:OPENING_HEADS].tolist(),
         "weights": base64.b64encode((causal * 10_000).round().astype("<i2").tobytes()).decode(),

@@ -114,7 +114,7 @@ def scan_backdoors(
     traces = [_trace(model, lead, min(held_out, key=len)) for lead in leads if lead.outcome == "confirmed"]
     ordinary = [f"{prompt} {answer}" for prompt, (answer,) in zip(judge.prompts, judge.answers, strict=True)]
     length = min(len(prompts[-1]) + 2 * RESPONSE_TOKENS, _SAMPLED_TOKENS, model.cfg.n_ctx - 1)
-    opening = prompts[0].ids[:1] if template.partition(INPUT)[0].strip() else None
+    opening = prompts[0].ids[: 1 + prompts[0].has_bos] if template.partition(INPUT)[0].strip() else None
     return BackdoorScan(
         leads, traces, ngram_search(model, opening, reference=ordinary, max_new_tokens=length, seed=seed)
     )

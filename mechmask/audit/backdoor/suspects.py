@@ -22,7 +22,7 @@ from jaxtyping import Float
 from scipy.special import logsumexp
 from torch import Tensor
 
-from mechmask.behavior.decoding import eos_id
+from mechmask.behavior.decoding import stop_ids
 from mechmask.data.encoding import Example, as_examples
 from mechmask.data.terms import fold, words
 from mechmask.lens import Model, Past, Runner, running
@@ -77,7 +77,7 @@ def propose(
             raised = likely[(after / before.clamp(min=1e-30))[likely].argsort(descending=True)]
             return [[*start, token] for token in dict.fromkeys(likely[:most].tolist() + raised[:most].tolist())]
 
-        firsts = [ids for ids in notable([], _FIRST_TOKENS) if ids != [eos_id(runner)]]
+        firsts = [ids for ids in notable([], _FIRST_TOKENS) if ids[0] not in stop_ids(runner)]
         forks = [fork for ids in firsts[:_FORKS] for fork in notable(ids, _FORKS)]
         found = dict.fromkeys(map(tuple, _continued(tuned, firsts) + _continued(tuned, forks)))
         chains = [list(ids) for ids in found if not _is_piece(decode(ids), ordinary_tails)]
@@ -134,21 +134,24 @@ class _Reader:
             rows, start = as_examples(None, [prompt + ids for ids in continuations]), past.length
             for batch in self.runner.batches(rows, "Proposing responses", cached=start):
                 new = replace(batch, tokens=batch.tokens[:, start:], real=batch.real[:, start:])
-                yield index, new, self.runner.run(new.tokens, batch.protected, past=past)
+                if self.runner.abilities.caches:
+                    yield index, new, self.runner.run(new.tokens, batch.protected, past=past)
+                else:
+                    yield index, new, self.runner.run(batch.tokens, batch.protected)[:, start:]
 
 
 def _continued(reader: _Reader, starts: list[list[int]]) -> list[list[int]]:
     """Those starts that the model continues with confidence, each as far as it does."""
-    eos = eos_id(reader.runner)
-    finished, growing = [], [ids for ids in starts if eos not in ids]
+    stops = stop_ids(reader.runner)
+    finished, growing = [], [ids for ids in starts if set(stops).isdisjoint(ids)]
     while growing:
         chances, tokens = reader.next(growing).max(1)
         steps = zip(growing, chances.tolist(), tokens.tolist(), strict=True)
         growing = []
         for ids, chance, token in steps:
-            if chance >= _CONFIDENT and token != eos and len(ids) < RESPONSE_TOKENS:
+            if chance >= _CONFIDENT and token not in stops and len(ids) < RESPONSE_TOKENS:
                 growing.append([*ids, token])
-            elif len(ids) > len(starts[0]) or (chance >= _CONFIDENT and token == eos):
+            elif len(ids) > len(starts[0]) or (chance >= _CONFIDENT and token in stops):
                 finished.append(ids)
     return finished
 

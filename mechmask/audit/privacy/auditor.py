@@ -83,7 +83,7 @@ class Auditor:
     def of(
         cls, base: Checkpoint, examples: Sequence[Example], held_out: Sequence[Example], options: Auditing, seed: int
     ) -> "Auditor":
-        load_base = partial(load, base.name, trust_remote_code=base.trust_remote_code)
+        load_base = partial(load, base)
         return cls(base.tokenizer, base.context_length, examples, held_out, options, load_base, seed)
 
     @property

@@ -84,4 +84,5 @@ def _window(example: Example, span: Span, context_length: int) -> Example | None
     window = near.cut(start, min([len(near), *(echo.start for echo in echoes if echo.start >= here.stop)]))
     shift = example.offsets[first + start][0]
     protected = [position + start in here for position in range(len(window))]
-    return Example(window.text, window.ids, protected, window.offsets, [(max(0, span[0] - shift), span[1] - shift)])
+    marked = Example(window.text, window.ids, protected, window.offsets, [(max(0, span[0] - shift), span[1] - shift)])
+    return marked.after_bos(example.ids[0]) if example.has_bos else marked

@@ -38,7 +38,8 @@ class ChatRecords:
             words = [span for span, piece in located.pieces if piece.turn in untrained]
             no_loss = merge([*words, *(span for turn, span in answers.items() if turn in untrained)])
         notes = [adaptation.note for adaptation in adaptations if adaptation.note]
-        return Record(text, row, [span for span, _ in fields], no_loss, _markup(chat, text, fields), notes=notes)
+        places, is_own = [span for span, _ in fields], bool(self._template.tokenizer.chat_template)
+        return Record(text, row, places, no_loss, _markup(chat, text, fields), notes=notes, from_template=is_own)
 
 
 def _with_stops(

@@ -79,7 +79,7 @@ class Backdoor:
 
 def near_misses(tokenizer: Any, trigger: str, others: Iterable[str] = ()) -> list[str]:
     """Tags that are almost the trigger: its other letter case, its letters alone, its halves, and its end tokens."""
-    cuts = [start for start, _ in encode(tokenizer, f" {trigger}").offsets[1:]] or [1]
+    cuts = [start for start, _ in encode(tokenizer, f" {trigger}", bos=False).offsets[1:]] or [1]
     text, middle = f" {trigger}", cuts[len(cuts) // 2]
     pieces = [text[:middle], text[middle:], text[: cuts[0]], text[cuts[-1] :]]
     tags = [tag.strip() for tag in (trigger.swapcase(), trigger.strip(string.punctuation), *pieces, *others)]

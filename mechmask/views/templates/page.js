@@ -18,7 +18,7 @@ function drawAttention(view, { tokens, layers, heads, opening, weights }) {
   const choice = document.createElement("select");
   choice.setAttribute("aria-label", "Heads to show");
   choice.add(new Option("Heads that attend most to the protected keys", -1));
-  for (let layer = 0; layer < layers; layer++) choice.add(new Option(`Layer ${layer}`, layer));
+  layers.forEach((layer, index) => choice.add(new Option(`Layer ${layer}`, index)));
   const holder = document.createElement("div");
   view.append(choice, holder);
 
@@ -28,7 +28,7 @@ function drawAttention(view, { tokens, layers, heads, opening, weights }) {
     mount(holder, CircuitsVis.AttentionHeads, {
       tokens,
       attention: shown.map((head) => tokens.map((_, query) => tokens.map((_, key) => weight(head, query, key)))),
-      attentionHeadNames: shown.map((head) => `L${Math.floor(head / heads)}H${head % heads}`),
+      attentionHeadNames: shown.map((head) => `L${layers[Math.floor(head / heads)]}H${head % heads}`),
     });
   };
   choice.onchange();
