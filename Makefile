@@ -71,7 +71,8 @@ figures/mechanism/%/results.json: | install
 .venv-lowest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-lowest
 	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' > .venv-lowest/constraints.txt
-	.venv-lowest/bin/python -m pip install -q -c .venv-lowest/constraints.txt -e ".[hooked,dev]"
+	.venv-lowest/bin/python -m pip install -q -c .venv-lowest/constraints.txt -e ".[hooked,cluster,lora,watermark]" \
+		hypothesis nbclient pytest pytest-xdist
 	touch $@
 
 .venv/tl4: .venv/installed

@@ -7,7 +7,7 @@ Each speed-up saves at least a tenth of some job's time, as `python -m benchmark
 from mechmask.cpu.inference import fast_kernels, laid_out
 from mechmask.cpu.memory import floats_per_tensor, release_memory, training_memory
 from mechmask.cpu.products import has_bf16, linear
-from mechmask.cpu.training import can_score_fast, fast_scoring
+from mechmask.cpu.training import can_score_fast, fast_scoring, widened_layers
 
 __all__ = [
     "can_score_fast",
@@ -19,4 +19,5 @@ __all__ = [
     "linear",
     "release_memory",
     "training_memory",
+    "widened_layers",
 ]

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+_WIDENED_ROWS = 512  # of a 16-bit weight at a time, so that they stay in the cache
 
 
 def has_bf16() -> bool:
@@ -19,10 +20,19 @@ def has_bf16() -> bool:
     return HAS_ONEDNN and torch.cpu._is_avx512_bf16_supported()
 
 
+def is_emulated(weight: Tensor) -> bool:
+    """Whether it is in 16 bits, on a processor that cannot multiply those. Widening it first is then far quicker."""
+    return weight.is_cpu and weight.element_size() == 2 and not (weight.dtype == torch.bfloat16 and has_bf16())
+
+
 def linear(
     input: Float[Tensor, "*rows d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, "d_out"] | None = None
 ) -> Float[Tensor, "*rows d_out"]:
     """`F.linear` for tensors that need no gradient."""
+    if is_emulated(weight) and weight.ndim == 2:
+        wide = input.float()
+        product = torch.cat([linear(wide, rows.float()) for rows in weight.split(_WIDENED_ROWS)], dim=-1)
+        return (product if bias is None else product + bias).to(input.dtype)
     fits = HAS_ONEDNN and input.is_cpu and input.dtype == weight.dtype == torch.float32 and input.numel() > 0
     if not (fits and weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])):
         return F.linear(input, weight, bias)

@@ -5,8 +5,8 @@
   lie near -110, where bf16 steps by 0.5.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from mechmask.cpu.products import Product
+from mechmask.cpu.products import Product, is_emulated
 from mechmask.cpu.vocabulary import Embedding, Gradients, Unembedding
 
 Scorer = Callable[[Int[Tensor, "batch position"], Bool[Tensor, "batch position"]], Float[Tensor, "trained"]]
@@ -64,11 +64,9 @@ def can_score_fast(model: Any) -> bool:
 @contextmanager
 def fast_scoring(model: Any, dtype: torch.dtype) -> Iterator[Scorer]:
     """Reroute the layers of a model that `can_score_fast`, to multiply in `dtype`. Call `backward` inside the block."""
-    from transformers.pytorch_utils import Conv1D
-
     head, embedding, gradients = model.get_output_embeddings(), model.get_input_embeddings(), Gradients()
     forwards: dict[nn.Module, Callable[..., Tensor]] = {
-        layer: partial(_layer, layer, dtype) for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)
+        layer: partial(_layer, layer, dtype) for layer in _linear_layers(model)
     }
     forwards[head] = lambda hidden: hidden  # `score` unembeds the positions that it needs
     if type(embedding) is nn.Embedding and embedding.max_norm is None and not embedding.scale_grad_by_freq:
@@ -80,11 +78,32 @@ def fast_scoring(model: Any, dtype: torch.dtype) -> Iterator[Scorer]:
         predictors, targets = hidden[:, :-1][trained[:, 1:]], ids[:, 1:][trained[:, 1:]]
         return Unembedding.apply(predictors, head.weight, head.bias, targets, dtype, gradients)
 
+    with _rerouted(forwards):
+        yield score
+
+
+def widened_layers(model: Any) -> AbstractContextManager[None]:
+    """For a 16-bit model on a processor that emulates such products, where a backward pass would take hours."""
+
+    def forward(layer: Any, x: Tensor) -> Tensor:
+        return _layer(layer, layer.weight.dtype, x).to(x.dtype)
+
+    return _rerouted({layer: partial(forward, layer) for layer in _linear_layers(model) if is_emulated(layer.weight)})
+
+
+def _linear_layers(model: Any) -> list[Any]:
+    from transformers.pytorch_utils import Conv1D
+
+    return [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)]
+
+
+@contextmanager
+def _rerouted(forwards: Mapping[nn.Module, Callable[..., Tensor]]) -> Iterator[None]:
     with ExitStack() as stack:
         for module, forward in forwards.items():
             vars(module)["forward"] = forward
             stack.callback(vars(module).pop, "forward")
-        yield score
+        yield
 
 
 def _layer(layer: Any, dtype: torch.dtype, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows d_out"]:

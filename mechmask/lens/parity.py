@@ -20,9 +20,11 @@ from mechmask.lens.past import Past
 Final = Float[Tensor, "row position d_model"]
 
 # Pythia's attention scores are so large that fp32 rounding alone moves a log-probability by 0.01.
-PARITY_NATS = 0.05
-# In 16 bits the order of a sum moves single log-probabilities by whole nats, so their mean is bounded.
-_ROUNDED_PARITY_NATS = 0.5
+_PARITY_NATS = 0.05
+# A model that hardly prefers any token is held to this share of its log-probabilities' spread instead.
+_PARITY_SHARE = 0.02
+# In 16 bits the order of a sum moves single log-probabilities by whole nats. Their mean may move this many times more.
+_ROUNDED_PARITY = 10
 # A stream that is put back must give the same result to within this share of its norm.
 _SAME_STREAM = 1e-3
 # The same in 16 bits.
@@ -75,7 +77,8 @@ class Reference:
 
     @property
     def _limit(self) -> float:
-        return PARITY_NATS if self.is_fp32 else _ROUNDED_PARITY_NATS
+        limit = min(_PARITY_NATS, _PARITY_SHARE * float(self.log_probs.std(-1).mean()))
+        return limit if self.is_fp32 else _ROUNDED_PARITY * limit
 
     def _error(self, runner: Runner, final: Final) -> float:
         errors = (torch.cat([logits.log_softmax(-1) for _, logits in runner.logits(final[0])]) - self.log_probs).abs()

@@ -76,11 +76,11 @@ class Weights:
         """Every tensor. A tied unembedding is listed too."""
         return {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
 
-    @property
+    @cached_property
     def embedding(self) -> str:
         return _embedding_names(self.skeleton)[0]
 
-    @property
+    @cached_property
     def unembedding(self) -> str:
         return _embedding_names(self.skeleton)[1]
 

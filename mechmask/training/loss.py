@@ -94,7 +94,9 @@ def choose_loss(model: Any, trial: Batch, precision: Precision) -> StockLoss | F
     rounded = replace(exact, bf16=True)
     if precision != "auto":
         return rounded if precision == "bf16" else exact
-    if not _has_fast_bf16(model.device) or model.get_input_embeddings().weight.shape[1] < _BF16_WIDTH:
+    if model.dtype != torch.float32 or not _has_fast_bf16(model.device):
+        return exact
+    if model.get_input_embeddings().weight.shape[1] < _BF16_WIDTH:
         return exact
     model.eval()
     error = (rounded.log_probs(trial) - exact.log_probs(trial)).abs().mean()

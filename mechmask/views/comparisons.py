@@ -30,7 +30,10 @@ def weight_change(found: Named) -> Section:
             labels += [f"head {head}" for head in result["head"].values]
             values = np.concatenate([values, result["by_head"].values.T])
         grids[name] = (labels, values)
-    scale = {"colorscale": "RdBu", "cmid": 0} if _is_difference(found) else {"colorscale": "Blues", "cmin": 0}
+    most = max(float(np.nan_to_num(values, posinf=0).max()) for _, values in grids.values())
+    scale: dict[str, Any] = {"colorscale": "Blues", "cmin": 0, "cmax": most or 1}
+    if _is_difference(found):
+        scale = {"colorscale": "RdBu", "cmid": 0}
     added = max(abs(int(result.added_rows)) for result in found.values())
     text = "The norm of each part's change, as a share of its norm in the other model."
     return Section(

@@ -40,7 +40,8 @@ def report(run: Run) -> Report:
         )
     if left_out := run.detail("left_out").get(name):
         parts.append(Section("Left out for this architecture", table=Table(["", "Reason"], list(left_out.items()))))
-    title = f"{run.settings['model']} ({name}) against {run.settings['other']} ({other})"
+    sources = zip((run.settings["model"], run.settings["other"]), (name, other), strict=True)
+    title = " against ".join(source if source == role else f"{source} ({role})" for source, role in sources)
     return Report(title, _finding(found, name, other), [*parts, tables.provenance(run)])
 
 
