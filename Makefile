@@ -70,9 +70,10 @@ figures/mechanism/%/results.json: | install
 
 .venv-lowest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-lowest
-	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' > .venv-lowest/constraints.txt
-	.venv-lowest/bin/python -m pip install -q -c .venv-lowest/constraints.txt -e ".[hooked,cluster,lora,watermark]" \
-		hypothesis nbclient pytest pytest-xdist
+	.venv-lowest/bin/python -m pip install -q uv
+	.venv-lowest/bin/uv pip install -q --python .venv-lowest --resolution lowest-direct \
+		-e ".[hooked,cluster,lora,watermark]" $(shell grep -E '^(hypothesis|nbclient|psutil|pytest)' constraints.txt)
+	.venv-lowest/bin/python -m pip install -q --no-deps -c constraints.txt trl  # only its chat templates are read
 	touch $@
 
 .venv/tl4: .venv/installed

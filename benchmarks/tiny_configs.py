@@ -7,7 +7,7 @@ import torch
 import transformers
 
 _LAYERS = 4
-_MOST_WEIGHTS = 30_000_000
+_MOST_WEIGHTS = 100_000_000
 _SIZES: dict[str, Any] = {
     "hidden_size n_embd d_model embed_dim emb_dim embedding_size word_embed_proj_dim lru_width": 32,
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth": _LAYERS,
@@ -33,14 +33,24 @@ _SIZES: dict[str, Any] = {
     "is_decoder": True,
     "is_encoder_decoder": False,
 }
-_HYBRID = {"attn_layer_indices": [1, 3], "mamba_d_head": 8}
 _OWN: dict[str, dict[str, Any]] = {
-    "bamba": _HYBRID,
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "dbrx": {"attn_config": {"rope_theta": 10_000, "clip_qkv": 8}, "ffn_config": {"hidden_size": 32}},
+    "dots1": {"n_shared_experts": 1},
+    "longcat_flash": {"head_dim": 4},
+    "mimo_v2_flash": {"head_dim": 24},
+    "reformer": {"axial_pos_embds": False, "attention_head_size": 8, "attn_layers": ["local"] * 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], _LAYERS // 2]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "qwen4_exp_text": {"indexer_n_heads": 1, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 16}
+    | {"indexer_compress_ratio": 2},
     "mamba2": {"num_heads": 8},
     "gemma3n_text": {"intermediate_size": [48] * _LAYERS, "activation_sparsity_pattern": [0.0] * _LAYERS},
 }

@@ -10,9 +10,13 @@ class InputError(ValueError):
     """Something the user gave is unusable. The message names the cause; commands print it as one line."""
 
 
-def require(condition: object, message: str) -> None:
+class Unsupported(InputError):
+    """The model's architecture does not allow what was asked."""
+
+
+def require(condition: object, message: str, kind: type[InputError] = InputError) -> None:
     if not condition:
-        raise InputError(message)
+        raise kind(message)
 
 
 @contextmanager
@@ -23,7 +27,7 @@ def refused_as(problem: str) -> Iterator[None]:
     except (InputError, MemoryError, OSError):
         raise
     except Exception as error:
-        raise InputError(f"{problem}: {first_line(error)}") from error
+        raise Unsupported(f"{problem}: {first_line(error)}") from error
 
 
 def optional(module: str, extra: str) -> Any:

@@ -58,6 +58,7 @@ def trained(tmp_path):
     return runs
 
 
+@pytest.mark.slow
 def test_trls_templates_train_what_their_twins_mark():
     tokenizer = tiny.tokenizer()
     some = [name for name in TEMPLATES if f"{name}_training" in TEMPLATES and "_v" not in name]

@@ -126,7 +126,9 @@ def test_gemmas_attention_cap_acts_in_training(example, tmp_path):
     torch.testing.assert_close(oracle.log_probs(trained_from, example.ids), oracle.log_probs(hf, example.ids))
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "gemma4_text", "lfm2", "qwen3", "qwen3_5", "mpt", "gpt_bigcode"])
+@pytest.mark.parametrize(
+    "model_type", ["gemma3", "gemma4_text", "lfm2", "qwen3", "qwen3_5", "mpt", "gpt_bigcode", "cwm"]
+)
 def test_todays_families_train_load_sample_and_trace(model_type, tokenizer, tmp_path):
     assert architectures.check(model_type, tokenizer, tmp_path) == dict.fromkeys(architectures.STEPS, "works")
 
@@ -153,6 +155,14 @@ def test_a_hybrid_goes_through_a_study_and_a_diff(cli, model_type, tokenizer, da
     assert mm.load_run(out).array("attention")["masked"].layer.values[-1] == 3
     done = cli("diff", out / "masked", base, data, "--name", "Ann Lee", "--out", tmp_path / "diff")
     assert done.code == 0 and mm.load_run(tmp_path / "diff").array("attribution"), done.err
+
+
+@pytest.mark.slow
+def test_a_study_says_what_an_architecture_does_not_allow(cli, tokenizer, data, tmp_path):
+    base, out = tiny.save(tmp_path / "base", tiny_model("cwm", len(tokenizer))), tmp_path / "out"
+    sizes = ["--epochs", 1, "--candidates", 4, "--samples", 1, "--conditions", "masked"]
+    assert cli("study", data, "--name", "Ann Lee", "--model", base, *sizes, "--out", out).code == 0
+    assert mm.load_run(out).array("trace") and "shows no attention patterns" in (out / "report.html").read_text()
 
 
 @pytest.mark.slow

@@ -20,9 +20,9 @@ from mechmask import hooks as hk
 from mechmask.analysis.result import Result
 from mechmask.analysis.targets import Target, target_ids
 from mechmask.data.encoding import Example, as_examples, token_labels
-from mechmask.errors import refused_as, require
+from mechmask.errors import Unsupported, refused_as, require
 from mechmask.lens import Hook, Model, running
-from mechmask.lens.forward import FINAL
+from mechmask.lens.forward import FINAL, architecture_of
 from mechmask.lens.readout import Vector, through_norm
 
 _FIRST_STREAM = "blocks.0.hook_resid_pre"
@@ -70,7 +70,7 @@ def logit_attribution(
     names = [_FIRST_STREAM, *(site(layer) for layer in layers for site in sites), FINAL]
     with (
         running(model, hooks) as runner,
-        refused_as(f"the logits of {model.cfg.original_architecture} cannot be split"),
+        refused_as(f"the logits of {architecture_of(model)} cannot be split"),
     ):
         batch = runner.pad([prompt])
         recorders = [hk.record(name, store, _last_position) for name in names if name in model.hook_dict]
@@ -93,7 +93,7 @@ def logit_attribution(
     else:
         rounding = _ROUNDING if model.W_E.dtype == torch.float32 else _ROUNDING_IN_16_BITS
         adds_up = abs(rest) <= rounding * max(abs(component.value) for component in components)
-        require(adds_up, f"the stream of {model.cfg.original_architecture} is not a sum of its heads and MLPs")
+        require(adds_up, f"the stream of {architecture_of(model)} is not a sum of its heads and MLPs", Unsupported)
     labels = dict(zip(("target", "versus"), token_labels(model.tokenizer, tokens), strict=False))
     return _labelled(model, components, real, labels)
 

@@ -14,13 +14,12 @@ from mechmask.analysis.targets import Metric, Readout, Target, one_for_each
 from mechmask.data.encoding import Example, Prompt, as_examples
 from mechmask.errors import require
 from mechmask.lens import Hook, Model, running
-from mechmask.lens.forward import require_hooks
+from mechmask.lens.forward import architecture_of, require_hooks
 from mechmask.lens.places import Positions
 from mechmask.lens.window import Prompts, Rows
 from mechmask.terminal.progress import track
 
 _SHAPE = {
-    "original_architecture": "architecture",
     "n_layers": "number of layers",
     "d_model": "width",
     "n_heads": "number of heads",
@@ -80,6 +79,8 @@ def patch_between(
 def _require_alike(model: Model, donor: Model) -> None:
     require_hooks(model)
     require_hooks(donor)
+    ours, theirs = architecture_of(model), architecture_of(donor)
+    require(ours == theirs, f"the model and the donor differ in architecture: {ours} against {theirs}")
     for field, what in _SHAPE.items():
         ours, theirs = getattr(model.cfg, field), getattr(donor.cfg, field)
         require(ours == theirs, f"the model and the donor differ in architecture: {what} {ours} against {theirs}")

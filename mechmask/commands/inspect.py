@@ -74,7 +74,6 @@ def inspect(
         max_tokens: a longer text is cut to this many tokens around its first protected one.
         loading: `dtype`, `device` and `trust_remote_code`, for the models that are not loaded yet.
     """
-    from mechmask.lens import require_supported
     from mechmask.runs.redaction import Redaction
     from mechmask.terminal.progress import console
     from mechmask.views.sections import section
@@ -90,7 +89,7 @@ def inspect(
     named = _named(models, Redaction(unmatched))
     for source in named.values():
         if isinstance(source, str | Path):
-            require_supported(mm.Checkpoint.open(source, **loading))
+            mm.Checkpoint.open(source, **loading)
 
     found: dict[str, dict[str, mm.Result]] = defaultdict(dict)
     notes: dict[str, None] = {}

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 from transformers.pytorch_utils import Conv1D
 
 from mechmask.errors import require
+from mechmask.lens import outline
 from mechmask.lens.parts import head_views, locate
 
 Heads = Float[Tensor, "batch head position d_head"]
@@ -19,7 +21,10 @@ def build(hf_model: Any) -> Any:
     """A Bridge that takes over `hf_model`, and rewires it in place."""
     architecture = type(hf_model).__name__
     tensors = hf_model.state_dict(keep_vars=True)  # the Bridge keeps these tensors, and renames them
-    model = build_bridge_from_module(hf_model, architecture, hf_config=hf_model.config).eval()
+    options: dict[str, Any] = {"architecture": architecture, "hf_config": hf_model.config}
+    if architecture not in SUPPORTED_ARCHITECTURES:
+        options |= {"architecture": outline.BORROWED_ADAPTER, "post_adapter_hook": partial(outline.lay_out, hf_model)}
+    model = build_bridge_from_module(hf_model, **options).eval()
     if hf_model.config.model_type == "gpt_neo":
         for block in model.blocks:
             block.attn.original_component._attn = partial(_neo_attention, block.attn)

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge import TransformerBridge
 
 from mechmask import cpu
@@ -19,7 +18,7 @@ from mechmask.lens.forward import Model
 from mechmask.lens.origin import Origin
 from mechmask.lens.parity import Reference
 from mechmask.storage.adapters import merged
-from mechmask.storage.checkpoints import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, Checkpoint, quietly
+from mechmask.storage.checkpoints import Checkpoint, quietly
 from mechmask.storage.loading import Loading, pick_device
 
 Kind = Literal["auto", "hooked", "bridge"]
@@ -36,7 +35,6 @@ def load(model: str | Path | Checkpoint, *, kind: Kind = "auto", **loading: Any)
         loading: `dtype` ("float32"), `device` ("auto") and `trust_remote_code` (False), as in `mm.Loading`.
     """
     checkpoint = Checkpoint.of(model, **loading)
-    require_supported(checkpoint)
     tokenizer = copy.deepcopy(checkpoint.tokenizer) if isinstance(model, Checkpoint) else checkpoint.tokenizer
     return convert(checkpoint.weights().to(checkpoint.device), tokenizer, kind)
 
@@ -62,13 +60,6 @@ def to_hooked(
         own = merged(own)
     require(own.get_output_embeddings() is not None, f"{type(own).__name__} is not a causal language model")
     return convert(own, copy.deepcopy(tokenizer), kind)
-
-
-def require_supported(checkpoint: Checkpoint) -> None:
-    """Refuse, before any weights are read, a model that could not be looked inside."""
-    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(checkpoint.config.model_type)
-    known = architecture is None or architecture in SUPPORTED_ARCHITECTURES
-    require(known, f"TransformerLens does not support {architecture}, the architecture of {checkpoint.name}")
 
 
 def kind_of(model: Model) -> Kind:

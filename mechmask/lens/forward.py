@@ -14,7 +14,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from mechmask import cpu
 from mechmask.data.encoding import Example
-from mechmask.errors import InputError, require
+from mechmask.errors import InputError, Unsupported, require
 from mechmask.lens.past import BridgeCache, HookedCache, Past
 from mechmask.lens.user_hooks import Hook, UserHooks, WindowAware, added, named
 from mechmask.lens.window import Prompts, Rows, Window, shown
@@ -215,13 +215,16 @@ class Runner:
         return max(0, same - 1)
 
     def require_edits(self) -> None:
-        architecture = self.cfg.original_architecture
-        require(self.abilities.edits, f"TransformerLens's hooks cannot edit the residual stream of {architecture}")
+        require(
+            self.abilities.edits,
+            f"TransformerLens's hooks cannot edit the stream of {architecture_of(self.model)}",
+            Unsupported,
+        )
 
     def attention_layers(self) -> list[int]:
         """A hybrid has convolutions or recurrences in its other layers."""
         layers = [layer for layer in range(self.cfg.n_layers) if f"blocks.{layer}.attn.hook_pattern" in self._points]
-        require(layers, f"TransformerLens shows no attention patterns for {self.cfg.original_architecture}")
+        require(layers, f"TransformerLens shows no attention patterns for {architecture_of(self.model)}", Unsupported)
         return layers
 
     def require_fit(self, length: int) -> None:
@@ -254,6 +257,12 @@ def running(model: Model, hooks: Iterable[Hook] = (), prompts: Prompts | None = 
             model.eval()
             stack.callback(model.train)
         yield runner
+
+
+def architecture_of(model: Model) -> str:
+    """The name of its class in transformers."""
+    origin = getattr(model, "origin", None)  # a model that TransformerLens itself loaded has none
+    return origin.model_class.__name__ if origin else str(model.cfg.original_architecture or model.cfg.architecture)
 
 
 def require_hooks(model: Model) -> None:

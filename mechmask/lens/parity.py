@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mechmask import cpu
 from mechmask.errors import require
-from mechmask.lens.forward import Abilities, Model, Runner, running
+from mechmask.lens.forward import Abilities, Model, Runner, architecture_of, running
 from mechmask.lens.past import Past
 
 Final = Float[Tensor, "row position d_model"]
@@ -68,7 +68,7 @@ class Reference:
             caches = _holds(lambda: self._matches_in_halves(runner))
         model.abilities = Abilities(caches)
         if not caches:
-            self.require_match(model, f"{model.cfg.original_architecture} did not convert")
+            self.require_match(model, f"{architecture_of(model)} did not convert")
         with running(model) as runner:
             tokens = self.tokens[:, :_PROBE_TOKENS]
             joins = _holds(lambda: self._rows_can_join(runner, tokens))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechmask.errors import InputError, require
+from mechmask.errors import InputError, Unsupported, require
 from mechmask.lens.window import WINDOW, Rows, shown
 
 Hook = tuple[str, Callable[..., Any]]
@@ -110,7 +110,7 @@ def named(points: Mapping[str, Any], name: str | Callable[[str], bool]) -> list[
     """The hook point of this name, or those whose names pass this filter."""
     if callable(name):  # a Bridge lists one point under several names
         return list({id(point): point for key, point in points.items() if name(key)}.values())
-    require(name in points, f"this model has no hook named {name!r}; model.hook_dict lists them")
+    require(name in points, f"this model has no hook named {name!r}; model.hook_dict lists them", Unsupported)
     return [points[name]]
 
 

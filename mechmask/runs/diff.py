@@ -17,10 +17,9 @@ from mechmask.analysis.weight_change import weight_diff
 from mechmask.behavior.grafts import graft_table
 from mechmask.behavior.scoring import log_probs
 from mechmask.data.encoding import Example
-from mechmask.errors import InputError
 from mechmask.lens import Model
 from mechmask.lens.grafting import as_donor
-from mechmask.runs.findings import Findings
+from mechmask.runs.findings import Findings, as_far_as_possible
 from mechmask.runs.metrics import Metric
 from mechmask.runs.recorder import Stage
 from mechmask.stats import rate
@@ -74,7 +73,6 @@ def gap_stage(examples: Sequence[Example], seed: int) -> Stage:
             return {}
         donor = as_donor(model, other)  # with the model's own rows for any added tokens
         asked = sorted(_widest_gaps(model, donor, texts), key=lambda each: -each[0])[:_PATCHED_TEXTS]
-        found: dict[str, Any] = {"left_out": {}}
 
         def patching(site: Site) -> Result:
             traces: list[Any] = []
@@ -87,12 +85,7 @@ def gap_stage(examples: Sequence[Example], seed: int) -> Stage:
         analyses: dict[str, Callable[[], Result]] = {f"patching_{site}": partial(patching, site) for site in SITES}
         analyses["attribution"] = partial(logit_attribution, model, prompt, [target])
         analyses["attribution_other"] = partial(logit_attribution, donor, prompt, [target])
-        for name, analysis in analyses.items():
-            try:
-                found[name] = analysis()
-            except InputError as error:  # a hybrid, for one, has no attention output in some layers
-                found["left_out"][name] = str(error)
-        return found
+        return as_far_as_possible(analyses)
 
     return gaps
 

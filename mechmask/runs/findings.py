@@ -1,13 +1,13 @@
 """What a stage returns, and how that is kept in a run's folder until the stage changes."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mechmask.analysis import Result, load_result
-from mechmask.errors import InputError, require
+from mechmask.errors import InputError, Unsupported, require
 from mechmask.runs.metrics import Metric
 from mechmask.runs.redaction import Redaction
 from mechmask.runs.results import DECLARED_ROW, array_path
@@ -33,6 +33,17 @@ _STORED = {
     "arrays": [str],
     "details": dict,
 }
+
+
+def as_far_as_possible(analyses: Mapping[str, Callable[[], Result]]) -> Findings:
+    """Each analysis that the model's architecture allows. `left_out` holds the reason for each of the others."""
+    found: dict[str, Any] = {"left_out": {}}
+    for name, analysis in analyses.items():
+        try:
+            found[name] = analysis()
+        except Unsupported as error:
+            found["left_out"][name] = str(error)
+    return found
 
 
 def require_file_name(name: Any, kind: str) -> None:

@@ -224,7 +224,6 @@ def record_run(
         terms: the audited terms, which are published only if nothing is hidden.
     """
     require(processes() == 1, f"{command} runs in one process; for several GPUs, launch mechmask train")
-    lens.require_supported(checkpoint)
     identity = settings | (finetune.result_settings(recipe) if recipe else {})
     identity |= {"command": command, "model": finetune.fingerprint(checkpoint), "dtype": checkpoint.loading.dtype}
     identity["data or mask"] = [_examples_digest(examples), inputs]

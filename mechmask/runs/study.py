@@ -6,6 +6,7 @@ The measurements use a seeded selection of the data, so their cost does not grow
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from mechmask.analysis.attention import attention_to_protected
@@ -22,7 +23,7 @@ from mechmask.data.tables import Row
 from mechmask.data.terms import fold
 from mechmask.lens import Model
 from mechmask.runs.audits import AuditStage
-from mechmask.runs.findings import Findings
+from mechmask.runs.findings import Findings, as_far_as_possible
 from mechmask.runs.metrics import Metric
 from mechmask.runs.recorder import Stage
 from mechmask.storage.checkpoints import Checkpoint
@@ -61,14 +62,16 @@ def study_stages(corpus: Corpus, checkpoint: Checkpoint, audit: AuditStage, seed
         return {name: Metric.perplexity(found) for name, found in perplexity_metrics(model, chosen.records).items()}
 
     def analyses(model: Model) -> Findings:
-        found: dict[str, Any] = {"probe": probe_layers(model, chosen.carriers, chosen.labels, at="last", seed=seed)}
+        jobs: dict[str, Any] = {
+            "probe": partial(probe_layers, model, chosen.carriers, chosen.labels, at="last", seed=seed)
+        }
         if chosen.spans:
-            found["ranks"] = token_ranks(model, chosen.spans[0])
+            jobs["ranks"] = partial(token_ranks, model, chosen.spans[0])
             prompts, targets = [e.cut(0, -1) for e in chosen.spans], [e.ids[-1:] for e in chosen.spans]
-            found["trace"] = mean_trace(model, prompts, targets, samples=_NOISE_SAMPLES, seed=seed)
+            jobs["trace"] = partial(mean_trace, model, prompts, targets, samples=_NOISE_SAMPLES, seed=seed)
         if chosen.attended:
-            found["attention"] = attention_to_protected(model, chosen.attended)
-        return found
+            jobs["attention"] = partial(attention_to_protected, model, chosen.attended)
+        return as_far_as_possible(jobs)
 
     return {"perplexity": perplexity, "audit": audit, "analyses": analyses}
 

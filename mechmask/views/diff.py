@@ -11,7 +11,7 @@ from mechmask.runs.diff import SITES
 from mechmask.runs.results import Run
 from mechmask.views import sections, tables
 from mechmask.views.comparisons import PART_NAMES
-from mechmask.views.report import Report, Section, Table
+from mechmask.views.report import Report, Section
 from mechmask.views.text import number
 
 _SITE_NAMES = {"residual": "residual stream", "attention": "attention output", "mlp": "MLP output"}
@@ -38,11 +38,9 @@ def report(run: Run) -> Report:
         parts.append(
             replace(attribution, text=f"{attribution.text} The target is the token on which they differ most.")
         )
-    if left_out := run.detail("left_out").get(name):
-        parts.append(Section("Left out for this architecture", table=Table(["", "Reason"], list(left_out.items()))))
     sources = zip((run.settings["model"], run.settings["other"]), (name, other), strict=True)
     title = " against ".join(source if source == role else f"{source} ({role})" for source, role in sources)
-    return Report(title, _finding(found, name, other), [*parts, tables.provenance(run)])
+    return Report(title, _finding(found, name, other), [*parts, *tables.left_out(run), tables.provenance(run)])
 
 
 def _finding(found: dict[str, Result], name: str, other: str) -> str:

@@ -29,7 +29,11 @@ def report(run: Run) -> Report:
             parts.append(replace(shown, text=f"{shown.text} {note}"))
     hidden = " ■ stands for protected text; --reveal shows it." if run.results["redacted"] else ""
     parts[0] = replace(parts[0], text=f"{audit.audit_verdict(run)} {parts[0].text}")
-    return Report(f"Loss masking in {run.settings['model']}", _summary(run) + hidden, [*parts, tables.provenance(run)])
+    return Report(
+        f"Loss masking in {run.settings['model']}",
+        _summary(run) + hidden,
+        [*parts, *tables.left_out(run), tables.provenance(run)],
+    )
 
 
 def _summary(run: Run) -> str:

@@ -41,6 +41,16 @@ def redaction_note(run: Run) -> str:
     return " ■ stands for text of your data; --reveal shows it." if run.results.get("redacted") else ""
 
 
+def left_out(run: Run) -> list[Section]:
+    """A section of the analyses that the architecture did not allow, if there are any."""
+    reasons = {name: reason for found in run.detail("left_out").values() for name, reason in found.items()}
+    return (
+        [Section("Left out for this architecture", table=Table(["", "Reason"], list(reasons.items())))]
+        if reasons
+        else []
+    )
+
+
 def provenance(run: Run) -> Section:
     """The settings, the training records and the versions."""
 
