@@ -32,7 +32,7 @@ def main(device: str, **shape: int) -> None:
     hf = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)).eval().to(device)
     model, example = mm.to_hooked(hf, tokenizer), mm.encode(tokenizer, TEXT, NAME)
     noise = torch.randn(10, sum(example.protected), hf.config.n_embd, device=device)
-    jobs = {
+    jobs: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
         "trace": (
             partial(mm.causal_trace, model, example, [5], noise=noise),
             partial(peers.trace_by_cell, hf, example, 5, noise),

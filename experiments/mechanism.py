@@ -10,7 +10,9 @@ from typing import Literal, NamedTuple
 
 import mechmask as mm
 from experiments import restoring
-from experiments.reports.mechanism import report
+from experiments.reports.mechanism import across_runs, report
+
+__all__ = ["PRESETS", "Config", "across_runs", "report", "run"]
 
 _EPOCHS = {"names": 15, "backdoor": 2}
 """Enough for GPT-2 small to learn the names, or the backdoor, and few enough to repeat on a CPU."""

@@ -22,7 +22,7 @@ class Options:
 def main(options: Options) -> None:
     page = side_by_side([mm.load_run(folder) for folder in options.runs])
     page.publish(options.out, figures=True)
-    (options.out / "tables.md").write_text(markdown(page), encoding="utf-8")
+    (options.out / "tables.md").write_text(markdown(page, "mechanism_runs", "mechanism"), encoding="utf-8")
 
 
 if __name__ == "__main__":

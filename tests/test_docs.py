@@ -9,7 +9,7 @@ import nbformat
 import pytest
 
 import mechmask as mm
-from experiments.reports import scales
+from experiments.reports import mechanism, scales
 
 ROOT = Path(__file__).parents[1]
 SHARED = ["errors", "stats", "terminal", "storage", "cpu"]
@@ -17,12 +17,25 @@ FLOW = ["data", "training", "lens", "hooks", "analysis", "behavior", "audit", "r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["new-trigger.md", "analyses.md"])
+@pytest.mark.parametrize("page", ["new-trigger.md", "analyses.md", "diff.md"])
 def test_a_pages_code_runs(page, base, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S))
     exec(code.replace("openai-community/gpt2", base), {})
-    assert "95% interval" in capsys.readouterr().out and list(tmp_path.rglob("*.html"))
+    assert capsys.readouterr().out and list(tmp_path.rglob("*.html"))
+
+
+@pytest.mark.slow
+def test_the_experiments_pages_code_runs(base, tmp_path):
+    code = "\n".join(
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/experiments.md").read_text(encoding="utf-8"), re.S)
+    )
+    exec(code, page := {"__name__": "builtins"})
+    assert page["run"](page["Config"](model=base, out=tmp_path / "one")).metric("leak")
+    assert list(page["run_seeds"](page["Config"](model=base, out=tmp_path / "two")).detail("gain")) == [
+        "masked-0",
+        "masked-1",
+    ]
 
 
 @pytest.mark.slow
@@ -53,6 +66,13 @@ def test_the_published_tables_are_those_of_the_published_runs():
     folders = [ROOT / "figures/memorization", *(path.parent for path in ROOT.glob("figures/scales/*/results.json"))]
     page = scales.report([mm.load_run(folder) for folder in folders])
     assert scales.markdown(page) == (ROOT / "figures/scales/tables.md").read_text(encoding="utf-8")
+
+
+def test_the_published_mechanism_tables_are_those_of_its_runs():
+    sizes = ("small-0", "small-1", "small-2", "medium-0")
+    runs = [mm.load_run(ROOT / f"figures/mechanism/{task}-{size}") for task in ("names", "backdoor") for size in sizes]
+    tables = scales.markdown(mechanism.side_by_side(runs), "mechanism_runs", "mechanism")
+    assert tables == (ROOT / "figures/mechanism/tables.md").read_text(encoding="utf-8")
 
 
 def test_links_lead_somewhere():

@@ -33,7 +33,7 @@ def side_by_side(runs: Sequence[mm.Run]) -> mm.Report:
     def section(title: str, text: str, rows: Mapping[str, Cell], figure: go.Figure | None = None) -> mm.Section:
         cells = [[caption, *map(cell, runs)] for caption, cell in rows.items()]
         table = mm.Table(["", *map(_label, runs)], [row for row in cells if any(row[1:])])
-        return mm.Section(title, text, table, figure, file=title.lower())
+        return mm.Section(title, text, table, figure, file=title.lower() if figure else "")
 
     updates = sorted({count for run in runs for count in run.settings["updates"]})
     models = ["pretrained", "plain", "other plain", "masked"]

@@ -159,14 +159,14 @@ def _figures(grid: _Grid) -> list[mm.Section]:
     return sections
 
 
-def markdown(page: mm.Report) -> str:
+def markdown(page: mm.Report, module: str = "scales", target: str = "replication") -> str:
     def line(cells: Sequence[str]) -> str:
         return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
     parts = [
         f"# {page.title}",
         page.summary,
-        "Written by `python -m experiments.scales`, which `make replication` calls.",
+        f"Written by `python -m experiments.{module}`, which `make {target}` calls.",
     ]
     for section in page.sections:
         parts += [

@@ -184,10 +184,15 @@ class Recorder:
         require(value.ndim == self._rows.ndim - 1, f"reduce must keep the same axes of {self._name} for every prompt")
         if any(new > old for new, old in zip(value.shape, self._rows.shape[1:], strict=True)):
             larger = value.new_full((len(prompts), *map(max, value.shape, self._rows.shape[1:])), torch.nan)
-            larger[tuple(map(slice, self._rows.shape))] = self._rows
+            larger[_corner(self._rows)] = self._rows
             self._rows = larger
-        self._rows[(index, *map(slice, value.shape))] = value
+        self._rows[index][_corner(value)] = value
         return self._rows
+
+
+def _corner(tensor: Tensor) -> tuple[slice, ...]:
+    """Where `tensor` lies in a larger one."""
+    return tuple(slice(size) for size in tensor.shape)
 
 
 def _along_features(mask: Bool[Tensor, "row position"], like: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ _ONE_RUN = {"settings": {"model": str}, "arrays": {str: [str]}, "details": {str:
 
 _UNDECLARED = {"perplexity": ("perplexity", [1, None]), "rouge": ("F-score", [0, 1]), "exposure": ("bits", [0, None])}
 _UNDECLARED |= {"membership_auc": ("AUC", [0, 1])}
-"""Version 0.3 stored no units. Its metrics were all shares, but for those whose names open like these."""
+"""Version 0.2 stored no units. Its metrics were all shares, but for those whose names open like these."""
 
 
 def array_path(out: Path, condition: str, name: str) -> Path:

@@ -60,7 +60,7 @@ def _resumed(out: Path, identity: Mapping[str, Any], finished: Sequence[str], ke
     require(stored["format"] <= FORMAT, f"{out} was written by a newer mechmask")
     if stored["format"] < FORMAT:
         kind = "a run of an earlier mechmask, which still opens but does not resume"
-        require(not holds_any(out, ["[!.]*"]), f"{out} holds {kind}; choose a new folder")
+        require(not holds_any(out, ["[!.]*", f"{STATE}/*/*"]), f"{out} holds {kind}; choose a new folder")
         return None
     require_shape(manifest, stored, _MANIFEST)
     signer = Signer(key, stored["salt"])
