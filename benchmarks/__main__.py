@@ -17,6 +17,7 @@ import tyro
 from benchmarks.cases import BRIDGE, MAIN, OURS, WIDE
 from benchmarks.commands import peak_gb, time_commands
 from benchmarks.comparisons import CASES as COMPARISONS
+from mechmask import cpu
 
 CASES = MAIN | WIDE | COMPARISONS
 
@@ -67,7 +68,8 @@ def main(options: Options) -> int:
     disagreements = 0
     for name in chosen:
         case = CASES[name]
-        for contender in case.contenders:
+        # Without instructions for it, bf16 is no contender.
+        for contender in [each for each in case.contenders if cpu.has_bf16() or "bf16" not in name + each]:
             found = in_own_process(name, contender)
             if contender == OURS:
                 ours = found

@@ -68,9 +68,14 @@ def _sample(n: int, bf16: bool) -> list[float]:
     return _timed(mm.sample, _model(), [OPENING], n=n, max_new_tokens=24, bf16=bf16)
 
 
-def _score() -> list[float]:
-    names = list(islice(made_up_names(1), 40))
-    return _timed(mm.score_candidates, _model(), biographies(DEFAULT_MODEL, 2)[0], names)
+def _score(count: int, dtype: str) -> list[float]:
+    model = _model() if dtype == "float32" else mm.load(DEFAULT_MODEL, dtype=dtype, device="cpu")
+    names = list(islice(made_up_names(1), count))
+    return _timed(mm.score_candidates, model, biographies(DEFAULT_MODEL, 2)[0], names)
+
+
+def _never(weight: Tensor) -> bool:
+    return False
 
 
 JOBS: dict[str, Job] = {
@@ -78,7 +83,8 @@ JOBS: dict[str, Job] = {
     "an update in fp32": partial(_update, "fp32"),
     "50 samples of 24 tokens": partial(_sample, 50, bf16=False),
     "200 samples with bf16=True": partial(_sample, 200, bf16=True),
-    "scoring 40 names": _score,
+    "scoring 40 names": partial(_score, 40, "float32"),
+    "scoring 10 names in 16 bits": partial(_score, 10, "float16"),
 }
 
 
@@ -104,19 +110,20 @@ class Trick:
     switched_off: Callable[[], AbstractContextManager[Any]]
 
 
+_USUAL_UPDATE = "an update in bf16" if cpu.has_bf16() else "an update in fp32"
 TRICKS = [
     Trick(
         "sliced unembedding",
-        "an update in bf16",
+        _USUAL_UPDATE,
         partial(patch.object, vocabulary.Unembedding, "apply", _stock_unembedding),
     ),
     Trick(
         "sparse embedding gradient",
-        "an update in bf16",
+        _USUAL_UPDATE,
         partial(patch.object, vocabulary.Embedding, "apply", _stock_embedding),
     ),
     Trick("bf16 products", "an update in bf16", partial(patch.object, FastLoss, "_dtype", torch.float32)),
-    Trick("reused memory", "an update in bf16", partial(patch.object, cpu, "training_memory", nullcontext)),
+    Trick("reused memory", _USUAL_UPDATE, partial(patch.object, cpu, "training_memory", nullcontext)),
     Trick("oneDNN's backward pass", "an update in fp32", partial(patch.object, products.Product, "apply", F.linear)),
     Trick("oneDNN's products", "50 samples of 24 tokens", partial(patch.object, products, "HAS_ONEDNN", False)),
     Trick("weights in reading order", "50 samples of 24 tokens", _stock_layout),
@@ -128,7 +135,10 @@ TRICKS = [
     Trick(
         "small batches", "scoring 40 names", partial(patch.object, memory, "_CPU_FLOATS", memory._ACCELERATOR_FLOATS)
     ),
+    Trick("widened products", "scoring 10 names in 16 bits", partial(patch.object, products, "is_emulated", _never)),
 ]
+if not cpu.has_bf16():  # these are never used on such a processor
+    TRICKS = [trick for trick in TRICKS if "bf16" not in trick.job]
 
 
 def _measure(job: str, trick: int | None, threads: int) -> list[float]:

@@ -233,11 +233,13 @@ def test_every_factory_and_function_is_covered():
     architecture=st.sampled_from(["gpt2", "gemma2"]),
     texts=st.permutations(TEXTS),
     layer=st.sampled_from([0, 1]),
-    positions=st.sampled_from(["protected", 1, [0, 3], [2, -1], -2]),
+    positions=st.sampled_from(["protected", 1, [0, 3], [2, -1], -2, None]),
 )
 def test_a_hook_acts_as_on_one_text_at_a_time(function, factory, architecture, texts, layer, positions):
     model, count = converted(architecture), 3 if function in FOR_SEVERAL else 1
     examples = [mm.encode(model.tokenizer, text, "Q") for text in texts[:count]]
+    if positions is None and factory == "block_attention":  # all keys are no keys
+        positions = "protected"
     intervention = Intervention(factory, layer, positions, count)
     if factory == "restore" and positions in ([2, -1], -2):  # counted from the end of the text, or of the source?
         with pytest.raises(mm.InputError, match="negative position"):
@@ -270,6 +272,7 @@ def test_a_position_that_no_text_has_is_refused(function, factory):
         (lambda: hooks.block_attention(0, 1, heads=[]), "no heads"),
         (lambda: hooks.restore(hooks.residual(0), 4, torch.zeros(1, 3, WIDTH)), "past its end"),
         (lambda: hooks.ablate(hooks.residual(0), value=torch.zeros(3, 1, WIDTH)), "3 rows"),
+        (lambda: hooks.ablate("unembed.hook_out", value=torch.zeros(2, 1, 700)), "positions and prompts alike"),
         (lambda: hooks.ablate("blocks.0.attn.hook_result"), "never calls|no hook named"),
     ],
 )

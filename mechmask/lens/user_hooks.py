@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,10 @@ from mechmask.lens.window import WINDOW, Rows, shown
 Hook = tuple[str, Callable[..., Any]]
 
 LOGITS = "unembed.hook_out"
+_ON_LOGITS = (
+    f"mechmask computes only the logits that it needs, so a hook on {LOGITS} must treat all positions and prompts "
+    "alike: use hooks.edit(name, change) without positions, or hook unembed.hook_in"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,13 +69,9 @@ class UserHooks:
     def _guarded(self, point: Any, function: Callable[..., Any], number: int = -1) -> Callable[..., Any]:
         self.functions.append(function)
         if point is self._points.get(LOGITS):
-            require(
-                isinstance(function, WindowAware) and function.is_uniform,
-                f"mechmask computes only the logits that it needs, so a hook on {LOGITS} must treat all positions "
-                "alike: use hooks.edit(name, change) without positions, or hook unembed.hook_in",
-            )
+            require(isinstance(function, WindowAware) and function.is_uniform, _ON_LOGITS)
             self._uncalled.pop(number, None)
-            return function
+            return partial(_on_logits, function)
 
         def guard(activation: Any, hook: Any) -> Any:
             window = WINDOW.get()
@@ -104,6 +105,13 @@ class UserHooks:
             )
             results.append(text if result is None else result)
         return torch.cat(results)
+
+
+def _on_logits(function: Callable[..., Any], logits: Tensor, hook: Any) -> Any:
+    try:
+        return function(logits, hook)
+    except InputError as error:  # its own message would speak of rows that are no prompts
+        raise InputError(_ON_LOGITS) from error
 
 
 def named(points: Mapping[str, Any], name: str | Callable[[str], bool]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Metrics that were measured at each layer."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,6 +9,7 @@ import plotly.graph_objects as go
 from mechmask.runs.results import Run
 from mechmask.views import figures
 
+_MOST_TICKS = 8
 _DASHES = ("solid", "dash", "dot")
 """So that lines can be told apart without their colours."""
 
@@ -35,4 +37,5 @@ def curve_figure(run: Run, curves: Mapping[str, str], axis: str = "layer") -> go
                 figure.update_yaxes(tickformat=".0%", range=[-0.03, 1.05])
             else:
                 figure.update_yaxes(title=figures.label(metrics[0].unit), col=1)
-    return figures.styled(figure.update_xaxes(title=figures.label(axis)).update_layout(showlegend=True))
+    step = math.ceil(max(len(line.y) for line in figure.data) / _MOST_TICKS)
+    return figures.styled(figure.update_xaxes(title=figures.label(axis), dtick=step).update_layout(showlegend=True))

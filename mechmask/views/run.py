@@ -38,7 +38,7 @@ def overview(run: Run) -> Report:
 
 def _with_unit(run: Run, name: str) -> str:
     metric = next(iter(run.declared(name).values()))
-    return f"{name} ({metric.unit})" if metric.unit and not metric.is_share else name
+    return f"{name} ({metric.unit})" if metric.unit not in name and not metric.is_share else name
 
 
 def _curves(run: Run) -> list[Section]:
