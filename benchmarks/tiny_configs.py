@@ -38,7 +38,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 10_000, "clip_qkv": 8}, "ffn_config": {"hidden_size": 32}},
     "dots1": {"n_shared_experts": 1},
     "longcat_flash": {"head_dim": 4},
-    "mimo_v2_flash": {"head_dim": 24},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
     "reformer": {"axial_pos_embds": False, "attention_head_size": 8, "attn_layers": ["local"] * 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0},

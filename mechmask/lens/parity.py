@@ -81,6 +81,7 @@ class Reference:
         return limit if self.is_fp32 else _ROUNDED_PARITY * limit
 
     def _error(self, runner: Runner, final: Final) -> float:
+        require(final.shape[:-1] == self.tokens.shape, "this model does not unembed one state for each token")
         errors = (torch.cat([logits.log_softmax(-1) for _, logits in runner.logits(final[0])]) - self.log_probs).abs()
         return float(errors.max() if self.is_fp32 else errors.mean())
 

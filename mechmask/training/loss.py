@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechmask import cpu
+from mechmask.errors import refused_as
 from mechmask.training.recipe import Precision
 from mechmask.training.rows import IGNORE
 
@@ -59,7 +60,8 @@ class StockLoss:
     def _try(self, labels: list[int], **options: Any) -> float:
         """The loss of two tokens, without dropout."""
         ids, wanted = (torch.tensor([row], device=self.model.device) for row in ([1, 2], labels))
-        return self.model.eval()(input_ids=ids, labels=wanted, use_cache=False, **options).loss.item()
+        with refused_as(f"{type(self.model).__name__} gives no loss on text alone"):
+            return self.model.eval()(input_ids=ids, labels=wanted, use_cache=False, **options).loss.item()
 
     def _forward(self, **inputs: Any) -> Any:
         with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.bf16):
