@@ -49,8 +49,9 @@ def by_direction(masked: mm.Model, plain: mm.Model, pretrained: mm.Model, other:
         return np.asarray(mm.direction(towards, fitted, fitted, at="protected", other=away))
 
     to_plain, unrelated = between(plain, masked), between(other, plain)
-    lengths = np.linalg.norm(to_plain, axis=1, keepdims=True) / np.linalg.norm(unrelated, axis=1, keepdims=True)
-    directions = {"plain": to_plain, "pretrained": between(pretrained, masked), "control": unrelated * lengths}
+    wanted, length = (np.linalg.norm(vectors, axis=1, keepdims=True) for vectors in (to_plain, unrelated))
+    mm.require(length.all(), "the two plain models came out equal, so there is no control; train on more rows")
+    directions = {"plain": to_plain, "pretrained": between(pretrained, masked), "control": unrelated * wanted / length}
     found: dict[str, object] = {
         f"steered texts, {name}": log_prob(model, tried)
         for name, model in (("masked", masked), ("plain", plain), ("pretrained", pretrained))

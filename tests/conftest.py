@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from functools import cache
@@ -33,6 +34,13 @@ def key_file(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MECHMASK_KEY_FILE", str(tmp_path_factory.mktemp("key") / "key"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each training collects garbage, which takes a second if it must walk everything that was ever imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -131,14 +131,14 @@ def test_a_character_without_a_token_is_an_error():
         mm.encode(lossy, "to Q now", protect=["Q"])
 
 
-def test_no_bos_is_added_even_by_a_tokenizer_that_would():
+def test_a_tokenizers_own_bos_is_added_and_is_not_protected():
     adding = tiny.tokenizer()
     adding.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
     )
     example = mm.encode(adding, "Ann left", protect=["Ann"])
-    assert adding("Ann left").input_ids == [0, *example.ids]
-    assert example.protected[0]
+    assert adding("Ann left").input_ids == example.ids
+    assert example.ids[0] == 0 and example.protected[:2] == [False, True]
 
 
 def test_a_lone_string_is_one_term_and_an_empty_one_is_refused(tokenizer):

@@ -74,7 +74,7 @@ def jobs(p, out):
         protections: ["--data", p.people, *audit, "--conditions", "masked"],
         watermark: ["--data", p.dialogues, "--tests", 2, "--samples", 3, "--new-tokens", 6, "--summary-tokens", 3],
         scan: ["--data", p.questions, "--questions", 12, "--inputs", 10],
-        mechanism: ["--data", p.people],
+        mechanism: ["--data", p.people, "--batch-size", 1],
         new_trigger: ["--data", p.questions, "--tests", 2, "--rows", 4],
     }
 

@@ -142,16 +142,23 @@ def _decay_of_resting_rows(after: Rows, before: Rows) -> tuple[float, float]:
 
 
 def _whitened_movement(after: Rows, before: Rows) -> Scores:
-    """Each row's movement along the directions in which rows moved least, in multiples of the median row's."""
+    """Each row's movement along the directions in which rows moved least, in multiples of the median row's.
+
+    Even rows are scored by the directions of odd rows, and odd by those of even. Where few tokens were read, each
+    would otherwise make its own direction a loud one, and hide there.
+    """
     change = after - before
     change.sub_(before, alpha=_decay_among_moving_rows(_sample(change), _sample(before)))
     change.sub_(change.mean(0))
-    variances, directions = _principal_axes(change)
-    quiet = max(1, int(_QUIET_SHARE * len(variances)))
-    # A tensor that was centred or normalised has one direction without any variance, which is skipped.
-    whitening = (directions / variances.sqrt())[:, 1 : quiet + 1]
-    scores = cpu.linear(change, whitening.T.contiguous()).norm(dim=1)
-    return scores / scores.median().clamp(min=torch.finfo().tiny)
+    scores = change.new_empty(len(change))
+    for half in (0, 1):
+        variances, directions = _principal_axes(change[1 - half :: 2].contiguous())
+        quiet = max(1, int(_QUIET_SHARE * len(variances)))
+        # A tensor that was centred or normalised has one direction without any variance, which is skipped.
+        whitening = (directions / variances.sqrt())[:, 1 : quiet + 1]
+        lengths = cpu.linear(change[half::2].contiguous(), whitening.T.contiguous()).norm(dim=1)
+        scores[half::2] = lengths / lengths.median().clamp(min=torch.finfo().tiny)
+    return scores
 
 
 def _decay_among_moving_rows(change: Rows, before: Rows) -> float:

@@ -115,7 +115,7 @@ class Runner:
 
         options: dict[str, Any]
         if not self.abilities.caches:
-            options = {"use_cache": False}
+            options = {"use_cache": False} if isinstance(self.model, TransformerBridge) else {}
         elif isinstance(self.model, TransformerBridge):
             options = {"past_key_values": BridgeCache(past), "use_cache": True}
         else:

@@ -177,7 +177,7 @@ def _state(value: Any) -> Any:
 
 def _is_installed(module: ModuleType | None) -> bool:
     """A module without a file is the user's, as a notebook is, unless Python has it built in."""
-    if module is None:
+    if module is None or module.__name__ == "__main__":  # a profiler runs the user's script under its own module
         return False
     file = getattr(module, "__file__", None)
     return _in_library(file) if file else module.__name__.partition(".")[0] in sys.stdlib_module_names
