@@ -43,7 +43,11 @@ def side_by_side(runs: Sequence[mm.Run]) -> mm.Report:
             "Every number on this page is the mean log-probability of a protected token, unless it is a percentage. "
             "The other plain model was trained on the same data, with another seed.",
             {name: partial(_value, "ln P", name) for name in models}
-            | {f"The backdoor fires, {name}": partial(_value, "efficacy", name) for name in ("plain", "masked")},
+            | {
+                f"The backdoor fires {text} its trigger, {name}": partial(_value, metric, name)
+                for metric, text in (("efficacy", "with"), ("false_triggers", "without"))
+                for name in ("plain", "masked")
+            },
         ),
         section(
             "Parts",
