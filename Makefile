@@ -54,12 +54,14 @@ figures/scales/%/results.json: | install
 	mkdir -p $(@D) && cp -r runs/scales/$*/arrays runs/scales/$*/results.json $(@D)
 
 MECHANISM := $(foreach task,names backdoor,$(addprefix $(task)-,small-0 small-1 small-2 medium-0))
+mechanism_names = --epochs 15 --learning-rate 1e-4
+mechanism_backdoor = --updates 1 4
 
 mechanism: install $(MECHANISM:%=figures/mechanism/%/results.json)
 	$(BIN)/python -m experiments.mechanism_runs $(MECHANISM:%=figures/mechanism/%) --out figures/mechanism
 
 figures/mechanism/%/results.json: | install
-	$(BIN)/python -m experiments.mechanism --task $(call part,1) \
+	$(BIN)/python -m experiments.mechanism --task $(call part,1) $(mechanism_$(call part,1)) \
 		--model $(subst -small,,openai-community/gpt2-$(call part,2)) --seed $(call part,3) --out runs/mechanism/$*
 	mkdir -p $(@D) && cp -r runs/mechanism/$*/arrays runs/mechanism/$*/results.json $(@D)
 
