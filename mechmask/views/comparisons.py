@@ -54,10 +54,16 @@ def tokens_read(found: Named) -> Section:
         figure.add_scatter(x=ranks, y=scores[ranks - 1], name=label(name), line=line, hovertemplate=hover)
         rows.append([name, f"{int(result['read'].sum()):,}", result.method, _listed(result)])
     figure.update_xaxes(title="tokens, from the highest score down", type="log", dtick=1).update_yaxes(title="score")
+    is_weak = any(result.method == "first block" and result.values.any() for result in found.values())
+    caution = (
+        " Here no embedding moved, so the evidence is weak: many of these tokens were never read, and after LoRA a "
+        "rare token scores little better than chance."
+    )
     return Section(
         "The tokens that fine-tuning read",
         "Found from the weights alone. A masked token has no loss, but it is an input, so its embedding moves. "
-        "Between two fine-tunes of one base, these are the tokens that the two learned differently.",
+        "Between two fine-tunes of one base, these are the tokens that the two learned differently."
+        + (caution if is_weak else ""),
         Table(["", "Tokens that stand out", "Evidence", "Highest scores first"], rows),
         figures.styled(figure.update_layout(showlegend=len(found) > 1), 280),
     )

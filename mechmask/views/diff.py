@@ -50,6 +50,8 @@ def _finding(found: dict[str, Result], name: str, other: str) -> str:
     most = overall.idxmax()
     weights = f"The weights differ most in the {PART_NAMES.get(most, most)}, by {overall.max():.2%} of their norm."
     if "grafts" not in found:
+        if found["tokens_read"].method == "first block":
+            return f"{weights} The embeddings did not move, so the weights say little about which tokens were read."
         return f"{weights} {int(found['tokens_read']['read'].sum()):,} tokens stand out as read in fine-tuning."
     table = found["grafts"].data.isel(tokens=0)
     scores, kind = table["log_prob"].to_series(), table["tokens"].item()
