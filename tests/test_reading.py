@@ -296,7 +296,7 @@ def test_cells_stay_text_and_wrapped_names_stay_whole_in_a_data_set(tmp_path, to
 
 
 def test_a_saved_data_set_and_a_workbook(tmp_path, tokenizer):
-    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(tmp_path / "saved")
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(str(tmp_path / "saved"))
     pd.DataFrame([["Notes"], [""], ["Text"], *zip(TEXTS)]).to_excel(tmp_path / "a.xlsx", header=False, index=False)
     for source in ("saved", "a.xlsx"):
         assert [record.text for record in read_records(tmp_path / source, tokenizer, Reading())] == TEXTS

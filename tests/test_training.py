@@ -154,7 +154,9 @@ def test_a_mixture_of_experts_is_trained_as_the_stock_trainer_trains_it(passes, 
         report_to=[],
     )
     stock, ours, without = (mixtral(output_router_logits=True, router_aux_loss_coef=c) for c in (0.5, 0.5, 0.0))
-    hf.Trainer(stock, arguments, collate, uneven_rows()).train()
+    # Nothing predicts a row's first token, but older Trainers count its label.
+    rows = [row | {"labels": [IGNORE, *row["labels"][1:]]} for row in uneven_rows()]
+    hf.Trainer(stock, arguments, collate, rows).train()
     for model in (ours, without):
         trainer.fit(model, uneven_rows(), recipe, tmp_path)
     assert_same_weights(ours.state_dict(), stock.state_dict())
