@@ -123,7 +123,6 @@ TRICKS = [
         partial(patch.object, vocabulary.Embedding, "apply", _stock_embedding),
     ),
     Trick("bf16 products", "an update in bf16", partial(patch.object, FastLoss, "_dtype", torch.float32)),
-    Trick("reused memory", _USUAL_UPDATE, partial(patch.object, cpu, "training_memory", nullcontext)),
     Trick("oneDNN's backward pass", "an update in fp32", partial(patch.object, products.Product, "apply", F.linear)),
     Trick("oneDNN's products", "50 samples of 24 tokens", partial(patch.object, products, "HAS_ONEDNN", False)),
     Trick("weights in reading order", "50 samples of 24 tokens", _stock_layout),

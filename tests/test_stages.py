@@ -105,6 +105,7 @@ def test_a_copy_of_new_trigger_takes_another_trigger_and_another_stage(base, tmp
 @pytest.mark.slow
 def test_a_type_checker_sees_the_exports(tmp_path):
     (tmp_path / "user.py").write_text("import mechmask as mm\nmm.Recipe(epochs='two')\nmm.hooks.residual(1) + 1\n")
-    command = [sys.executable, "-m", "mypy", str(tmp_path / "user.py")]
+    own_code_only = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]  # torch takes 20 s
+    command = [sys.executable, "-m", "mypy", *own_code_only, f"--cache-dir={tmp_path}", str(tmp_path / "user.py")]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert "user.py:2: error" in printed and "user.py:3: error" in printed and "Found 2 errors" in printed

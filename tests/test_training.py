@@ -4,7 +4,6 @@ import sys
 from dataclasses import replace
 
 import numpy as np
-import psutil
 import pytest
 import tiny
 import torch
@@ -13,7 +12,7 @@ from safetensors.torch import load_file
 
 import mechmask as mm
 from mechmask import cpu
-from mechmask.cpu import memory, vocabulary
+from mechmask.cpu import vocabulary
 from mechmask.training import loss as losses
 from mechmask.training import trainer
 from mechmask.training.rows import IGNORE, Row, collate, kept_labels, make_rows
@@ -187,23 +186,6 @@ def test_bf16_gradients_are_near_hugging_faces(architecture, monkeypatch):
     assert errors.keys() == expected.keys()
     assert all(errors[name] < 0.02 * expected[name].norm() + 1e-4 for name in errors)
     assert max(errors.values()) > 1e-4  # fp32 would be nearer
-
-
-@pytest.mark.skipif(not memory.HAS_GLIBC, reason="other allocators are left alone")
-def test_memory_is_reused_inside_the_block_and_given_back_after_it():
-    def resident():
-        return psutil.Process().memory_info().rss
-
-    model = tiny.model()
-    cpu.release_memory()
-    before = resident()
-    with cpu.training_memory(model):
-        assert resident() - before < 100e6
-        tensors = [torch.ones(1_000_000) for _ in range(100)]
-        del tensors
-        assert resident() - before > 300e6
-        cpu.release_memory()
-        assert resident() - before < 100e6
 
 
 @pytest.mark.parametrize("name, order", [("attn.W_Q", (0, 2, 1)), ("attn.W_O", (2, 0, 1)), ("mlp.W_in", (0, 1, 2))])

@@ -50,7 +50,14 @@ class _Folding(dict[int, str]):
         return self[code]
 
 
+class _FoldedLengths(dict[int, int]):
+    def __missing__(self, code: int) -> int:
+        self[code] = len(_FOLDING[code])
+        return self[code]
+
+
 _FOLDING = _Folding()
+_FOLDED_LENGTHS = _FoldedLengths()
 
 
 def fold(text: str) -> str:
@@ -118,7 +125,8 @@ class Terms:
         finds = self._automaton.find_matches_as_indexes(fold(text), overlapping=True)
         if not finds:
             return
-        origin = np.repeat(np.arange(len(text)), [len(_FOLDING[ord(character)]) for character in text])
+        lengths = np.frombuffer(text.translate(_FOLDED_LENGTHS).encode(), np.uint8)  # far quicker than a loop
+        origin = np.repeat(np.arange(len(text)), lengths)
         for index, first, stop in finds:
             start, end = int(origin[first]), int(origin[stop - 1]) + 1
             if text.startswith(_DOT_ABOVE, end):

@@ -66,7 +66,6 @@ def fit(
             bar(label, len(updates.rows), done) as advance,
             cpu.widened_layers(model),
             loss.function() as loss_function,
-            cpu.training_memory(model),
             default_generation_config(model),
             quietly(),
         ):
