@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Tiny models gain nothing from threads, so each core runs tests of its own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: install study test test-tl4 test-lowest test-gpu lint benchmark replication mechanism
+.PHONY: install study test test-long test-tl4 test-lowest test-gpu lint benchmark replication mechanism
 
 install: .venv/installed
 
@@ -12,7 +12,10 @@ study: install
 	$(BIN)/mechmask study --out runs/study
 
 test: install
-	$(PYTEST)
+	$(PYTEST) -m "not long"
+
+test-long: install
+	$(PYTEST) -m long
 
 # TransformerLens 4 has the same dependencies as 3.9, so it is laid over the same environment.
 test-tl4: install .venv/tl4

@@ -166,6 +166,7 @@ def test_a_full_disk_loses_nothing(cli, base, data, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_run_resumes_to_the_same_weights(cli, base, data, tmp_path):
     command = [
         "train",

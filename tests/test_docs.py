@@ -39,6 +39,7 @@ def test_the_experiments_pages_code_runs(base, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_notebook_runs(base, tmp_path):
     notebook = nbformat.read(ROOT / "notebooks/new-trigger.ipynb", as_version=4)
     for cell in notebook.cells:

@@ -30,6 +30,7 @@ def test_text_given_straight_to_the_model_gets_no_bos(pair, example):
 
 
 @pytest.mark.parametrize("name", tiny.REAL_MODELS)
+@pytest.mark.long
 def test_real_models_convert_and_trace(name):
     model = mm.load(name, device="cpu")
     assert type(model).__name__ == ("HookedTransformer" if HAS_HOOKED and "Smol" not in name else "TransformerBridge")
@@ -91,6 +92,7 @@ def test_added_tokens_and_a_resized_embedding(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_misleading_folder_name_loads_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     script = (

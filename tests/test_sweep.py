@@ -71,6 +71,7 @@ def test_a_bad_grid_is_refused_before_any_cell_runs(cli, base, tmp_path, grid, r
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_cluster_that_loses_a_worker_gives_the_same_results(cli, base, tmp_path):
     config = watermarks(tmp_path / "grid.toml", base, 'trigger = ["cf", "mn"]\ncondition = ["masked"]', epochs=12)
     out = tmp_path / "cluster"

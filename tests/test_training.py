@@ -291,6 +291,7 @@ def test_the_recipe_equals_a_plain_torch_loop(settings, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_processes_give_the_weights_of_one(base, data, tmp_path, cli):
     data.write_text(data.read_text() + "\n" + json.dumps({"text": "Ann Lee" + " and the" * 50}))  # an odd, uneven set
     command = ["train", data, "--protect", "Ann Lee", "--model", base, "--learning-rate", "1e-3"]

@@ -133,6 +133,7 @@ def test_untied_embeddings_tell_exactly_which_tokens_were_read(weight_decay, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_tied_embeddings_tell_it_too(tmp_path):
     """On a real model: the method needs more directions than a tiny one has."""
     for found, auc in masked_against_unread(tiny.REAL_MODELS[0], tmp_path, epochs=2, learning_rate=2e-4):
