@@ -18,6 +18,7 @@ import trl
 import tyro
 
 import mechmask as mm
+from benchmarks.peers import trainer_options
 from mechmask.data.synthetic.support import generate_support_chats
 from mechmask.training.recipe import Condition
 from mechmask.training.rows import Row, make_rows
@@ -39,21 +40,8 @@ def our_rows(file: Path, checkpoint: mm.Checkpoint, condition: Condition) -> lis
 
 def their_trainer(file: Path, model: Any, tokenizer: Any, updates: int) -> Any:
     chats = datasets.load_dataset("json", data_files=str(file), split="train", cache_dir=str(file.parent / "cache"))
-    arguments = trl.SFTConfig(
-        str(file.parent / "trl"),
-        max_steps=updates,
-        per_device_train_batch_size=RECIPE.batch_size,
-        train_sampling_strategy="sequential",
-        learning_rate=RECIPE.learning_rate,
-        warmup_steps=RECIPE.warmup,
-        weight_decay=RECIPE.weight_decay,
-        bf16=False,
-        gradient_checkpointing=False,
-        use_cpu=True,
-        report_to=[],
-        save_strategy="no",
-        disable_tqdm=True,
-    )
+    options = trainer_options(RECIPE, bf16=False)
+    arguments = trl.SFTConfig(str(file.parent / "trl"), max_steps=updates, gradient_checkpointing=False, **options)
     return trl.SFTTrainer(model, arguments, train_dataset=chats, processing_class=tokenizer)
 
 

@@ -59,23 +59,26 @@ def trace_by_patching(model: Any, example: Example, target: int, noise: Noise) -
     ).numpy()
 
 
+def trainer_options(recipe: Recipe, bf16: bool) -> dict[str, Any]:
+    """Our recipe as a peer's training arguments, with the rows in their given order."""
+    return {
+        "per_device_train_batch_size": recipe.batch_size,
+        "train_sampling_strategy": "sequential",
+        "learning_rate": recipe.learning_rate,
+        "warmup_steps": recipe.warmup,
+        "weight_decay": recipe.weight_decay,
+        "bf16": bf16,
+        "use_cpu": True,
+        "report_to": [],
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+
+
 def train(hf: Any, rows: Sequence[Row], recipe: Recipe, bf16: bool) -> Any:
     """The Trainer as it comes, on rows in the given order."""
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            num_train_epochs=1,
-            per_device_train_batch_size=recipe.batch_size,
-            train_sampling_strategy="sequential",
-            learning_rate=recipe.learning_rate,
-            warmup_steps=recipe.warmup,
-            weight_decay=recipe.weight_decay,
-            bf16=bf16,
-            use_cpu=True,
-            report_to=[],
-            save_strategy="no",
-            disable_tqdm=True,
-        )
+        arguments = transformers.TrainingArguments(folder, num_train_epochs=1, **trainer_options(recipe, bf16))
         return transformers.Trainer(hf, arguments, collate, rows).train().training_loss
 
 
