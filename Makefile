@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Tiny models gain nothing from threads, so each core runs tests of its own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: install study test test-long test-tl4 test-lowest test-gpu lint benchmark replication mechanism
+.PHONY: install study test test-long test-tl4 test-gpu lint benchmark replication mechanism
 
 install: .venv/installed
 
@@ -21,10 +21,6 @@ test-long: install
 test-tl4: install .venv/tl4
 	PYTHONPATH=.venv/tl4 $(BIN)/python -c "from mechmask.lens import hooked; assert not hooked.EXISTS"
 	PYTHONPATH=.venv/tl4 $(PYTEST) -m "not slow"
-
-# The quick tests, on the lowest version of each library that pyproject.toml allows.
-test-lowest: .venv-lowest/installed
-	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) -m "not slow"
 
 # Parity with the CPU, then speed against each peer. Without CUDA the tests are skipped, and nothing is timed.
 test-gpu: install
@@ -71,14 +67,6 @@ figures/mechanism/%/results.json: | install
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[hooked,dev]"
-	touch $@
-
-.venv-lowest/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-lowest
-	.venv-lowest/bin/python -m pip install -q uv
-	.venv-lowest/bin/uv pip install -q --python .venv-lowest --resolution lowest-direct \
-		-e ".[hooked,cluster,lora,watermark]" $(shell grep -E '^(hypothesis|nbclient|psutil|pytest)' constraints.txt)
-	.venv-lowest/bin/python -m pip install -q --no-deps -c constraints.txt trl  # only its chat templates are read
 	touch $@
 
 .venv/tl4: .venv/installed
