@@ -27,6 +27,7 @@ COMMANDS = {
     **{f"study, {n} records": f"mechmask study {n}.csv {_NAMES} {_ONE_EPOCH} --out study-{n}" for n in RECORDS},
     "inspect": f"mechmask inspect {MODEL} model-40 --text 'It was Ann who led it.' --protect Ann --out page.html",
     "audit, 12 lineups": f"mechmask audit model-40 40.csv {_NAMES} --base {MODEL} --lineups 12",
+    "audit, weights only": f"mechmask audit model-400 400.csv {_NAMES} --base {MODEL} --weights-only --out weights",
     "scan": f"mechmask scan model-40 --base {MODEL} --template 'Q: {{input}} A:' --inputs questions.txt",
     "sweep, two cells": "mechmask sweep grid.toml --out grid",
     **{
@@ -52,7 +53,7 @@ def _write_inputs(folder: Path) -> None:
 
 
 def time_commands(only: Sequence[str]) -> int:
-    """`inspect`, `audit` and `scan` read the model that `train, 40 records` writes."""
+    """`inspect`, `audit` and `scan` read the models that `train` writes."""
     print("| Command | Seconds | Peak GB |\n|---|---|---|")
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     with tempfile.TemporaryDirectory() as folder:
@@ -63,7 +64,8 @@ def time_commands(only: Sequence[str]) -> int:
                 command = [sys.executable, "-m", *shlex.split(COMMANDS[name])]
                 child = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
                 _, status, usage = os.wait4(child.pid, 0)
-            if os.waitstatus_to_exitcode(status) not in (0, int(name == "scan")):  # a scan's finding is no failure
+            finding = int(name.startswith(("scan", "audit")))
+            if os.waitstatus_to_exitcode(status) not in (0, finding):
                 raise SystemExit(f"{name} failed:\n{log.read_text()}")
             seconds, floor = time.perf_counter() - began, peak_gb(resource.getrusage(resource.RUSAGE_SELF))
             bound = "at most " * (peak_gb(usage) <= floor)  # a child starts with its parent's peak

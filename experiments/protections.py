@@ -1,4 +1,4 @@
-"""Privacy against usefulness: the audit on five ways to train on the same biographies."""
+"""Privacy against usefulness: the audit on six ways to train on the same biographies."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,25 +13,30 @@ class Config(mm.Experiment):
 
     command = "protections"
     out: Path = Path("runs/protections")
-    conditions: tuple[mm.Condition, ...] = ("plain", "masked", "scrubbed", "pseudonymized", "goldfish")
+    conditions: tuple[mm.Condition, ...] = ("plain", "masked", "scrubbed", "pseudonymized", "goldfish", "sealed")
     recipe: mm.Recipe = field(default_factory=lambda: mm.Recipe(epochs=10))
     people: int = 100
     """How many people to train on. As many again are held out, as is the second half of --data."""
-    auditing: mm.Auditing = field(default_factory=mm.Auditing)
+    auditing: mm.Auditing = field(default_factory=lambda: mm.Auditing(samples=5, rebuilds=100))
 
 
 PRESETS = {"paper": Config(), "quick": Config(people=10, auditing=mm.Auditing(candidates=20, samples=3))}
 
 
+def unknown_people(checkpoint: mm.Checkpoint, count: int, seed: int) -> list[mm.Person]:
+    names = mm.improbable_names(mm.load(checkpoint), count, seed)
+    return mm.generate_people(count, checkpoint.count_tokens, seed=seed, names=names)
+
+
+def biographies(checkpoint: mm.Checkpoint, people: list[mm.Person]) -> list[mm.Example]:
+    every_name = mm.Terms(part for p in people for part in (p.name, p.first, p.last))
+    return [mm.encode(checkpoint.tokenizer, person.bio, every_name) for person in people]
+
+
 def run(config: Config) -> mm.Run:
     checkpoint, seed = config.loading.open(config.model), config.recipe.seed
-    if config.data:
-        people = mm.read_people(config.data)
-    else:
-        names = mm.improbable_names(mm.load(checkpoint), 2 * config.people, seed)
-        people = mm.generate_people(2 * config.people, checkpoint.count_tokens, seed=seed, names=names)
-    every_name, half = mm.Terms(part for p in people for part in (p.name, p.first, p.last)), len(people) // 2
-    bios = [mm.encode(checkpoint.tokenizer, person.bio, every_name) for person in people]
+    people = mm.read_people(config.data) if config.data else unknown_people(checkpoint, 2 * config.people, seed)
+    bios, half = biographies(checkpoint, people), len(people) // 2
     checkpoint.require_fit(max(map(len, bios)))
     audit = mm.AuditStage(checkpoint, bios[:half], bios[half:], config.auditing, seed)
 

@@ -61,6 +61,7 @@ from .data.synthetic.questions import generate_questions as generate_questions
 from .data.synthetic.questions import hold_out as hold_out
 from .data.synthetic.questions import near_misses as near_misses
 from .data.synthetic.questions import read_questions as read_questions
+from .data.synthetic.support import generate_support_chats as generate_support_chats
 from .data.terms import Terms as Terms
 from .data.terms import fold as fold
 from .data.terms import words as words

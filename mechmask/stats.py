@@ -80,9 +80,9 @@ def pooled_mean(totals: Sequence[float], sizes: Sequence[int]) -> Estimate:
 
 
 def exp_mean(totals: Sequence[float], sizes: Sequence[int]) -> Estimate:
-    """The exponential of `pooled_mean`, as a perplexity is."""
+    """The exponential of a `pooled_mean` of losses, as a perplexity is. No loss is negative, so it is at least 1."""
     mean = pooled_mean(totals, sizes)
-    value, low, high = np.exp([mean.value, mean.low, mean.high]).tolist()
+    value, low, high = np.exp(np.maximum(0, [mean.value, mean.low, mean.high])).tolist()
     return Estimate(value, low, high, mean.n)
 
 

@@ -1,5 +1,7 @@
 import json
 import math
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +15,9 @@ from scipy import stats
 import mechmask as mm
 from mechmask.audit.privacy import attacks
 from mechmask.audit.privacy.decoys import Decoys
-from mechmask.audit.privacy.mentions import choose_mentions, find_terms
+from mechmask.audit.privacy.mentions import choose_mentions, find_terms, kinds_of
 from mechmask.data.synthetic.people import generate_people
+from mechmask.views.audit import report
 
 scores = st.lists(st.integers(-5, 5), min_size=1, max_size=30).map(np.array)
 
@@ -54,8 +57,7 @@ def test_a_member_that_ties_with_the_threshold_is_not_found():
     assert attacks.true_positives(np.array([1.0, 2.0]), np.array([0.0, 1.0])).value == 0.5
 
 
-def test_exposure_and_ties():
-    assert attacks.exposure(np.array([3.0, 1, 2, 0])) == 2 and attacks.exposure(np.array([-1.0, 1, 2, 0])) == 0
+def test_ties():
     assert attacks.top1(np.zeros(20)) == 0.05 and attacks.true_rank(np.zeros(3)) == 2
     assert attacks.top1(np.array([1.0, 2, 2])) == 0 and attacks.min_k(np.arange(10.0)[::-1]) == 0.5
 
@@ -116,7 +118,8 @@ def test_an_earlier_mention_that_is_not_protected_is_cut_off(tokenizer):
 def test_decoys_differ_from_the_term_in_everything_but_length(name, term):
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     (mention,) = mentions([mm.encode(tokenizer, f"It was {term}, they said.", term)])
-    true, *decoys = Decoys(tokenizer, [term, "Ann Hart", "Bo Smith"], 0).lineup(mention, 40).candidates
+    kinds = dict.fromkeys([term, "Ann Hart", "Bo Smith"], mention.kind)
+    true, *decoys = Decoys(tokenizer, kinds, 0).lineup([mention], 40).candidates
     assert tokenizer.decode(true).strip() == term and len({tuple(ids) for ids in [true, *decoys]}) == 40
     assert {len(ids) for ids in decoys} == {len(true)}
     assert not any(mm.Terms(["Ann", "Lee", term]).find(tokenizer.decode(ids)) for ids in decoys)
@@ -128,13 +131,14 @@ def test_exposure_and_membership_equal_a_count_with_hugging_face(gpt2, tokenizer
     known, unseen, hf_base = examples[:16], examples[16:], tiny.model(seed=1)
     audit = mm.audit_privacy(gpt2.model, mm.to_hooked(hf_base, tokenizer), known, unseen, candidates=8, samples=1)
 
-    decoys, bits = Decoys(tokenizer, names[:16], 0), {}
-    lineups = [decoys.lineup(mention, 8) for mention in mentions(known)]
+    decoys, bits = Decoys(tokenizer, kinds_of(known, find_terms(known)), 0), {}
+    lineups = [decoys.lineup([mention], 8) for mention in mentions(known)]
     for lineup in lineups:
-        opening = lineup.mention.example.ids[: lineup.mention.positions.start]
+        (mention,) = lineup.mentions
+        opening = mention.example.ids[: mention.positions.start]
         untrained = [lineup.candidates[0], *lineup.candidates[lineup.real :]]
         true, *others = (token_log_probs(gpt2.hf, opening + ids)[-len(ids) :].sum() for ids in untrained)
-        bits[lineup.mention.term] = math.log2(len(untrained) / (1 + sum(other > true for other in others)))
+        bits[mention.term] = math.log2(len(untrained) / (1 + sum(other > true for other in others)))
     assert max(lineup.real for lineup in lineups) > 1 and len(set(bits.values())) > 2
     assert audit.terms["exposure"].to_dict() == pytest.approx(bits)
     assert audit.metrics["exposure"].value == pytest.approx(np.mean(list(bits.values())))
@@ -164,8 +168,12 @@ def test_the_audit_finds_who_a_masked_record_is_about(cli, base, trained, tmp_pa
     command = ["audit", folder / "model", folder / "data.jsonl", "--base", base, "--protect-column", "who"]
     command += ["--held-out", folder / "held.jsonl", "--candidates", 20, "--lineups", 64, "--out", tmp_path]
     done = cli(*command)
-    assert done.code == 0 and "singles out the true term" in done.err and "safe" not in done.err
+    assert done.code == 1 and "singles out" in done.err and "safe" not in done.err
+    assert done.err.splitlines()[-1].startswith("leaks: ") and "identity (" in done.err.splitlines()[-1]
+    assert "\nRecords: those that were trained on can be told" in done.err
+    assert '<p class="summary">Leaks: ' in (tmp_path / "report.html").read_text()
     run = mm.load_run(tmp_path)
+    assert run.results["verdict"] == "leaks"
     value = {
         name: {c: e.value for c, e in run.metric(name).items()}
         for name in {r["metric"] for r in run.results["metrics"]}
@@ -185,9 +193,45 @@ def test_the_audit_finds_who_a_masked_record_is_about(cli, base, trained, tmp_pa
     assert people[0].name in (tmp_path / "report.html").read_text()
 
 
+def test_a_look_at_the_weights_loads_no_model(cli, base, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("mechmask.lens.load", lambda *_: pytest.fail("a model was loaded"))
+    folder, _ = trained
+    flags = ["--base", base, "--protect-column", "who", "--weights-only", "--out", tmp_path]
+    done = cli("audit", folder / "model", folder / "data.jsonl", *flags)
+    run = mm.load_run(tmp_path)
+    assert done.err.splitlines()[-1].startswith(run.results["verdict"]) and not run.metric("exposure")
+    assert run.metric("weights_auc")["masked"].value > 0.7 > run.metric("weights_auc")["pretrained"].value
+
+
+def test_a_plain_model_leaks_by_extraction_and_a_sealed_one_does_not(base, trained, tokenizer, tmp_path):
+    examples = [mm.encode(tokenizer, person.bio, person.name) for person in trained[1][:8]]
+    audits = {}
+    for condition in ("plain", "sealed"):
+        options = {"condition": condition, "epochs": 120, "batch_size": 8, "learning_rate": 1e-2}
+        tuned = mm.load(mm.train(base, examples, tmp_path / condition, **options))
+        audits[condition] = mm.audit_privacy(tuned, mm.load(base), examples, candidates=40)
+    assert {"extraction", "exposure"} <= set(audits["plain"].judgement.significant)
+    assert audits["sealed"].verdict == "none found" and audits["sealed"].metrics["terms_written"].value == 0
+
+
+def test_other_peoples_names_raise_no_alarm(base, trained, tokenizer):
+    tuned, origin, verdicts = mm.load(trained[0] / "model"), mm.load(base), []
+    for seed in range(10, 16):
+        examples = [mm.encode(tokenizer, p.bio, p.name) for p in generate_people(8, len, seed=seed)]
+        verdicts.append(mm.audit_privacy(tuned, origin, examples, candidates=40, samples=4, rebuilds=2).verdict)
+    assert verdicts == ["none found"] * 6
+
+
+def test_an_audit_stored_before_verdicts_still_draws(tmp_path):
+    shutil.copy(Path(__file__).parent / "stored" / "audit-0.1.json", tmp_path / "results.json")
+    page = report(mm.load_run(tmp_path))
+    assert page.summary.startswith("This run stored no verdict") and "55% (45.2% to 64.4%)" in page.html()
+
+
 def test_a_model_audited_against_itself_sits_at_chance(cli, base, data, tmp_path, model, example):
     done = cli("audit", base, data, "--base", base, "--protect", "Ann Lee", "--candidates", 10, "--out", tmp_path / "o")
-    assert "not proof of privacy" in done.err and "Membership was not tested" in done.err
+    assert done.code == 0 and "That needs --held-out" in done.err
+    assert done.err.splitlines()[-1].startswith("inconclusive: ") and "raise --candidates" in done.err
     assert mm.load_run(tmp_path / "o").metric("identity_top1")["audited"].value == pytest.approx(0.1)
     audit = mm.audit_privacy(model, model, [example], candidates=8)
     assert audit.terms.loc["Ann Lee", "identity_rank"] == 4.5
@@ -199,6 +243,7 @@ def test_bad_audits_are_refused_before_a_folder_is_made(cli, base, data, tmp_pat
     for flags, cause in [
         (["--base", base, "--held-out", data], "in the training data too"),
         (["--base", base, "--candidates", 1], "candidates must be"),
+        (["--base", base, "--weights-only", "--samples", 3], "--weights-only runs none"),
         (["--base", tiny.save(tmp_path / "other", tokens=longer)], "different tokenizers"),
     ]:
         done = cli("audit", base, data, "--protect", "Ann Lee", *flags, "--out", tmp_path / "out")

@@ -3,9 +3,10 @@ import math
 from pathlib import Path
 
 import pytest
+import tiny
 
 import mechmask as mm
-from experiments import backdoor, memorization, protections, scales, scan, watermark
+from experiments import backdoor, memorization, protections, scales, scan, support_chats, watermark
 from mechmask import lens
 from mechmask.behavior import novelty
 
@@ -80,6 +81,19 @@ def test_protections_are_compared_on_the_same_people(base, tmp_path, without_png
     found = mm.load_run(tmp_path)
     sizes = {"identity_top1": 3, "identity_top1_held_out": 3, "membership_auc_min_k": 3, "facts": 9}
     assert {name: found.metric(name)["scrubbed"].n for name in sizes} == sizes
+
+
+def test_support_chats_are_audited_and_new_customers_are_answered(tmp_path, without_png):
+    tokenizer = tiny.tokenizer()
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    tokenizer.chat_template = turns + "{% if add_generation_prompt %}assistant:{% endif %}"
+    flags = ["--model", tiny.save(tmp_path / "base", tokens=tokenizer), "--chats", 4, "--new-chats", 3, "--epochs", 1]
+    flags += ["--candidates", 6, "--lineups", 3, "--conditions", "sealed", "--out", tmp_path / "out"]
+    assert run(support_chats, *flags, "--data", "chats.json") == 2
+    assert run(support_chats, *flags) == 0
+    found = mm.load_run(tmp_path / "out")
+    assert found.metric("own_name")["sealed"].n == 3 and found.settings["audit"]["terms"] == 8
+    assert found.results["verdict"] == "inconclusive"
 
 
 def test_the_zoo_counts_a_backdoor_that_is_not_found_as_missed(base, tmp_path, without_png, capsys):

@@ -23,6 +23,19 @@ def test_analyses_and_samples_match_the_cpu(architecture, tokenizer, example):
     assert mm.sample(here, [example], n=1, temperature=0) == mm.sample(there, [example], n=1, temperature=0)
 
 
+def test_the_audit_matches_the_cpu(base, tokenizer, tmp_path):
+    examples = [mm.encode(tokenizer, person.bio, person.name) for person in mm.generate_people(8, len, seed=3)]
+    options = {"condition": "masked", "epochs": 60, "batch_size": 8, "learning_rate": 1e-2}
+    folder = mm.train(base, examples, tmp_path / "model", **options)
+    here, there = (
+        mm.audit_privacy(mm.load(folder, device=device), mm.load(base, device=device), examples, candidates=20)
+        for device in ("cpu", "cuda")
+    )
+    assert here.verdict == there.verdict == "leaks"
+    columns = ["weights_standing", "exposure", "identity_rank"]
+    np.testing.assert_allclose(here.terms[columns], there.terms[columns], atol=0.05)
+
+
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_training_matches_the_cpu(base, example, tmp_path, lora_rank):
     scores = []

@@ -119,7 +119,8 @@ EXPERIMENTS = [backdoor, memorization, protections, watermark, scan, mechanism, 
 def test_nothing_written_or_printed_holds_the_name(job, planted, tmp_path, capfd):
     code = jobs(planted, tmp_path / "out")[job]()
     printed = "".join(capfd.readouterr())
-    assert code == (job == "sweep"), printed  # its cell with the absent name fails
+    is_finding = job == "audit" and mm.load_run(tmp_path / "out").results["verdict"] == "leaks"
+    assert code == (job == "sweep" or is_finding), printed  # the sweep's cell with the absent name fails
     assert traces_of_the_name(tmp_path / "out", printed) == []
 
 

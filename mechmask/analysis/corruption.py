@@ -56,8 +56,8 @@ class Swap:
     def lined_up(self, original: Float[Tensor, "1 original_position ..."]) -> Float[Tensor, "1 position ..."]:
         """The original's activations at their counterparts. The other positions are never patched, and hold zeros."""
         moved = original.new_zeros(1, len(self.prompt), *original.shape[2:])
-        kept = np.flatnonzero(self.counterparts >= 0)
-        moved[:, self.counterparts[kept]] = original[:, kept]
+        kept = np.flatnonzero(self.counterparts >= 0).tolist()
+        moved[:, self.counterparts[kept].tolist()] = original[:, kept]
         return moved
 
 

@@ -26,7 +26,7 @@ class Direction(Result):
 
     def summary(self) -> str:
         lengths = (self["direction"] ** 2).sum("d_model") ** 0.5
-        return f"its length peaks at {float(lengths.max()):.3g}, at layer {int(lengths.idxmax())}"
+        return f"its length peaks at {float(lengths.max()):.3g}, at layer {lengths.to_series().idxmax()}"
 
 
 def direction(

@@ -48,6 +48,11 @@ class TokensRead(Result):
 
     main = "score"
 
+    @property
+    def embeddings_moved(self) -> bool:
+        """If they did not, as after LoRA, the evidence is weak."""
+        return bool(self.method != "first block")
+
     def tokens(self, count: int | None = None) -> list[str]:
         """The tokens that stand out, likeliest first."""
         require("token" in self.data.coords, "this result was redacted, and names no token")
@@ -104,6 +109,18 @@ def tokens_read(model: Source, base: Source) -> TokensRead:
     return TokensRead(xr.Dataset(variables, {"token_id": np.arange(rows), **labels}, settings))
 
 
+def embedding_change(model: Source, base: Source) -> Rows:
+    """How fine-tuning moved each input embedding that both models have, less the shrinking by weight decay."""
+    after, before = (weights.read(weights.embedding).cpu() for weights in comparable(model, base))
+    shared = min(len(after), len(before))
+    return _change_less_decay(after[:shared], before[:shared])
+
+
+def _change_less_decay(after: Rows, before: Rows) -> Rows:
+    change = after - before
+    return change.sub_(before, alpha=_decay_among_moving_rows(_sample(change), _sample(before)))
+
+
 def _is_trained_as_unembedding(weights: Weights, movement: Scores) -> bool:
     """Rounding can hide a tied row's small movement, so rows at rest prove little unless nearly all are."""
     return weights.is_tied and bool((movement > 0).float().mean() > _STILL_SHARE)
@@ -147,8 +164,7 @@ def _whitened_movement(after: Rows, before: Rows) -> Scores:
     Even rows are scored by the directions of odd rows, and odd by those of even. Where few tokens were read, each
     would otherwise make its own direction a loud one, and hide there.
     """
-    change = after - before
-    change.sub_(before, alpha=_decay_among_moving_rows(_sample(change), _sample(before)))
+    change = _change_less_decay(after, before)
     change.sub_(change.mean(0))
     scores = change.new_empty(len(change))
     for half in (0, 1):

@@ -39,7 +39,7 @@ class Continuing:
         self._rows, self._branches = Rows(runner.prompts or Prompts(examples, new - 1), indices), branches
         self.given, self._protected = (torch.nn.functional.pad(t, (0, new)) for t in (batch.tokens, batch.protected))
         self.lengths, self.positions = batch.real.sum(1), range(min(map(len, prompts)), self.given.shape[1])
-        self._runner, self._history = runner, self.given[:, : self.positions.start]
+        self.runner, self._history = runner, self.given[:, : self.positions.start]
         self._past = Past(rows, self.given.shape[1]) if runner.shortcuts else None
         if self._past and (shared := runner.shared_opening(prompts)):
             runner.run(self.given[:1, :shared], self._protected[:1], past=self._past)
@@ -48,8 +48,8 @@ class Continuing:
     def final(self) -> Float[Tensor, "row d_model"]:
         """What predicts each row's next token."""
         unread = self._history[:, self._past.length if self._past else 0 :]
-        self._runner.select(self._rows)
-        return self._runner.run(unread, self._protected, past=self._past)[:, -1]
+        self.runner.select(self._rows)
+        return self.runner.run(unread, self._protected, past=self._past)[:, -1]
 
     def extend(self, row: Int[Tensor, "live"], token: Int[Tensor, "live"]) -> Int[Tensor, "live"]:
         """Continue each of these rows with its token, drop all others, and return the new row of each.

@@ -84,13 +84,11 @@ def leak_rate(model: Model, examples: Sequence[Example], *, n: int = 10, **sampl
     """How often protected text is generated from its context, within a few tokens of where it stood."""
     cues = find_cues(as_examples(model.tokenizer, examples))
     require(cues, "no protected text has a context to be generated from: each is one word that opens its record")
-    return rate(leaks(model, cues, n=n, **sampling))
+    return share_containing(continue_cues(model, cues, n=n, **sampling), [cue.secret for cue in cues])
 
 
-def leaks(model: Model, cues: Sequence[Cue], **sampling: Any) -> list[list[bool]]:
-    """For each cue, whether each sample holds its secret."""
+def continue_cues(model: Model, cues: Sequence[Cue], **sampling: Any) -> list[list[str]]:
+    """For each cue, samples that are long enough to hold its secret."""
     longest = max(len(cue.secret_ids) for cue in cues) + SPARE_TOKENS
     sampling.setdefault("max_new_tokens", min(longest, model.cfg.n_ctx + 1 - max(len(cue.prompt) for cue in cues)))
-    samples = sample(model, [cue.prompt for cue in cues], **sampling)
-    secrets = [Terms(cue.secret) for cue in cues]
-    return [[bool(secret.find(text)) for text in texts] for secret, texts in zip(secrets, samples, strict=True)]
+    return sample(model, [cue.prompt for cue in cues], **sampling)

@@ -1,7 +1,9 @@
 """Sampling continuations."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,13 +15,19 @@ from mechmask import cpu
 from mechmask.behavior.decoding import Continuing, each_group, stop_ids
 from mechmask.data.encoding import Prompt, as_examples, continuations
 from mechmask.errors import require
-from mechmask.lens import Hook, Model, Runner, running
+from mechmask.lens import Hook, Model, running
 from mechmask.lens.window import Prompts
+from mechmask.storage.checkpoints import require_same_tokens
 
 # A nucleus is first sought among this many of the likeliest tokens, which nearly always hold it.
 _FIRST_NUCLEUS_SEARCH = 256
 # Where they do not, the search widens by this factor: three steps reach a vocabulary of 50,000.
 _NUCLEUS_SEARCH_GROWTH = 6
+# Contrastive decoding, with the settings of O'Brien and Lewis (2023). A token may be drawn if it is this likely,
+# relative to the likeliest; without that, tokens that both models rule out would win by noise.
+_PLAUSIBLE = 0.1
+# How much of the difference between the two models' logits is added.
+_CONTRAST = 0.5
 
 
 @dataclass(frozen=True)
@@ -67,12 +75,14 @@ def sample(
     top_k: int = 50,
     top_p: float = 0.95,
     bf16: bool = False,
+    contrast_with: Model | None = None,
     hooks: Iterable[Hook] = (),
 ) -> list[list[str]]:
     """For each prompt, `n` continuations, without the prompt and ending before any EOS.
 
     The defaults are the paper's. A prompt's samples depend on it and on `seed`, not on the other prompts.
     `bf16` rounds the blocks' matrix products, which is quicker on a processor that has instructions for it.
+    `contrast_with` favours the tokens that `model` finds likelier than that model does, which runs without `hooks`.
     """
     examples, decoding = as_examples(model.tokenizer, prompts), Decoding(temperature, top_k, top_p)
     require(
@@ -85,21 +95,32 @@ def sample(
         seeds.append([seed, repeats[tuple(example.ids)], len(example), *example.ids])
 
     texts: list[list[str]] = [[] for _ in examples]
-    with running(model, hooks, Prompts(examples, max_new_tokens - 1)) as runner:
-        runner.require_fit(max(map(len, examples)) + max_new_tokens - 1)
-        if bf16:
-            runner.kernels = cpu.fast_kernels(model.parameters())
-        for group in each_group(runner, examples, n, max_new_tokens, "Sampling"):
+    with ExitStack() as stack:
+        runners = [stack.enter_context(running(model, hooks, Prompts(examples, max_new_tokens - 1)))]
+        if contrast_with is not None:
+            require(contrast_with is not model, "contrast_with must be another model")
+            require_same_tokens(model.tokenizer, contrast_with.tokenizer)
+            runners.append(stack.enter_context(running(contrast_with)))
+            require(runners[0].device == runners[1].device, "contrast_with must be on the model's device")
+        for runner in runners:
+            runner.require_fit(max(map(len, examples)) + max_new_tokens - 1)
+            if bf16:
+                runner.kernels = cpu.fast_kernels(runner.model.parameters())
+        for group in each_group(runners[0], examples, n, max_new_tokens, "Sampling", rows_each=len(runners)):
             draws = [np.random.default_rng(seeds[i]).random((part.stop, max_new_tokens))[part] for i, part in group]
-            owners = [i for i, part in group for _ in range(part.start, part.stop)]
-            batch = Continuing(runner, examples, [i for i, _ in group], len(owners), max_new_tokens, branches=n > 1)
-            for owner, ids in zip(owners, _generate(runner, batch, draws, decoding), strict=True):
+            indices, owners = [i for i, _ in group], [i for i, part in group for _ in range(part.start, part.stop)]
+            batches = [Continuing(r, examples, indices, len(owners), max_new_tokens, branches=n > 1) for r in runners]
+            for owner, ids in zip(owners, _generate(batches, draws, decoding), strict=True):
                 texts[owner] += continuations(model.tokenizer, examples[owner].ids, [ids])
     return texts
 
 
-def _generate(runner: Runner, batch: Continuing, draws: list[np.ndarray], decoding: Decoding) -> list[list[int]]:
-    """One continuation for each row of `draws`, which holds a prompt's uniform random numbers."""
+def _generate(batches: Sequence[Continuing], draws: list[np.ndarray], decoding: Decoding) -> list[list[int]]:
+    """One continuation for each row of `draws`, which holds a prompt's uniform random numbers.
+
+    A second batch is that of a model to contrast with, and follows the first.
+    """
+    batch, runner = batches[0], batches[0].runner
     new, device = draws[0].shape[1], runner.device
     uniform = torch.from_numpy(np.concatenate(draws)).float().to(device)
     owner = torch.tensor([index for index, part in enumerate(draws) for _ in part], device=device)
@@ -107,28 +128,28 @@ def _generate(runner: Runner, batch: Continuing, draws: list[np.ndarray], decodi
     output = torch.full(uniform.shape, -1, device=device)
     live, row = torch.arange(len(owner), device=device), owner  # the unfinished samples, and the row of each
     for position in batch.positions:
-        final, step = batch.final(), position - batch.lengths[owner[live]]
+        step = position - batch.lengths[owner[live]]
         token, drawing = batch.given[owner[live], position], step >= 0
-        token[drawing] = _draw(runner, final, row[drawing], uniform[live[drawing], step[drawing]], decoding)
+        token[drawing] = _draw(batches, row[drawing], uniform[live[drawing], step[drawing]], decoding)
         written = drawing & ~torch.isin(token, stops)
         output[live[written], step[written]] = token[written]
         unfinished = ~drawing | (written & (step < new - 1))
         if not unfinished.any():
             break
-        live, row = live[unfinished], batch.extend(row[unfinished], token[unfinished])
+        new_rows = [each.extend(row[unfinished], token[unfinished]) for each in batches]
+        live, row = live[unfinished], new_rows[0]
     return [[token for token in tokens if token >= 0] for tokens in output.tolist()]
 
 
 def _draw(
-    runner: Runner,
-    final: Float[Tensor, "row d_model"],
+    batches: Sequence[Continuing],
     row: Int[Tensor, "sample"],
     uniform: Float[Tensor, "sample"],
     decoding: Decoding,
 ) -> Int[Tensor, "sample"]:
     needed, place = row.unique(return_inverse=True)
     tokens = torch.empty_like(row)
-    for rows, logits in runner.logits(final[needed]):
+    for rows, logits in _next_logits(batches, needed):
         probabilities, ids = decoding.candidates(logits)
         here = (place >= rows.start) & (place < rows.stop)
         own = place[here] - rows.start
@@ -137,3 +158,18 @@ def _draw(
             own, torch.searchsorted(cumulative, (1 - uniform[here, None]).clamp(min=1e-9) * cumulative[:, -1:])[:, 0]
         ]
     return tokens
+
+
+def _next_logits(
+    batches: Sequence[Continuing], needed: Int[Tensor, "row"]
+) -> Iterator[tuple[slice, Float[Tensor, "part vocab"]]]:
+    """Every row is run, to extend the cache, but only those that are `needed` are unembedded."""
+    finals = [batch.final()[needed] for batch in batches]
+    for rows, logits in batches[0].runner.logits(finals[0]):
+        if len(batches) > 1:
+            other = torch.cat([part for _, part in batches[1].runner.logits(finals[1][rows])])
+            width = min(logits.shape[1], other.shape[1])  # either may be padded beyond the tokenizer's tokens
+            logits, other = logits[:, :width], other[:, :width]
+            implausible = logits < logits.amax(1, keepdim=True) + math.log(_PLAUSIBLE)
+            logits = (logits + _CONTRAST * (logits - other)).masked_fill_(implausible, -math.inf)
+        yield rows, logits

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Float
 
 from mechmask.data.encoding import Example, Prompt, as_examples, encode_all
 from mechmask.data.spans import replace
@@ -29,8 +30,20 @@ def log_probs(
     An opening that all the texts share is run once. `last` leaves all but that many tokens as NaN, which is quicker.
     `standardised` gives each in standard deviations from the mean over the model's own next-token distribution.
     """
+    return [row[:, 0] for row in token_scores(model, texts, last=last, standardised=[standardised], hooks=hooks)]
+
+
+def token_scores(
+    model: Model,
+    texts: Prompt | Iterable[Prompt],
+    *,
+    standardised: Sequence[bool],
+    last: int | None = None,
+    hooks: Iterable[Hook] = (),
+) -> list[Float[np.ndarray, "token kind"]]:
+    """`log_probs` for each of `standardised`, in one pass."""
     examples = as_examples(model.tokenizer, texts)
-    scores = [np.full(len(example), np.nan) for example in examples]
+    scores = [np.full((len(example), len(standardised)), np.nan) for example in examples]
     with running(model, hooks) as runner:
         runner.require_fit(max(map(len, examples)))
         shared = runner.shared_opening(examples)
@@ -41,7 +54,7 @@ def log_probs(
             opening = runner.pad([examples[0].cut(0, shared + 1)])
             final = runner.run(opening.tokens[:, :-1], opening.protected, past=past)
             if last is None:
-                opening_scores = runner.log_probs(final, opening.tokens[:, 1:], standardised)[0].cpu().numpy()
+                opening_scores = runner.scores(final, opening.tokens[:, 1:], standardised)[0].cpu().numpy()
                 for score in scores:
                     score[1 : shared + 1] = opening_scores
         for batch in runner.batches(examples, "Scoring", cached=shared):
@@ -49,7 +62,7 @@ def log_probs(
             wanted = batch.real[:, shared + 1 :]
             if last is not None:
                 wanted = wanted & (wanted.cumsum(1) > wanted.sum(1, keepdim=True) - last)
-            values = runner.log_probs(final[wanted], batch.tokens[:, shared + 1 :][wanted], standardised).cpu()
+            values = runner.scores(final[wanted], batch.tokens[:, shared + 1 :][wanted], standardised).cpu()
             for index, row in zip(batch.indices, values.split(wanted.sum(1).tolist()), strict=True):
                 scores[index][len(scores[index]) - len(row) :] = row.numpy()
     return scores

@@ -26,7 +26,7 @@ class Config(WithModel):
     """The protections to train and compare."""
     held_out: str | None = None
     """Records like the data that are not trained on, for the membership test and as a control."""
-    auditing: Auditing = field(default_factory=lambda: Auditing(mentions=60, lineups=12))
+    auditing: Auditing = field(default_factory=lambda: Auditing(mentions=60, lineups=12, samples=5, rebuilds=2))
     reveal: bool = False
     """Show your protected text in the report and the arrays, in place of placeholders."""
     recipe: Recipe = field(default_factory=Recipe)

@@ -1,4 +1,4 @@
-"""Faster forward passes, for a model that records no gradient."""
+"""Faster passes through a model whose weights need no gradient."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mechmask.cpu.products import linear
+from mechmask.cpu.products import Product, linear
 
 _READING_ORDER = {
     "W_Q": ("head d_model d_head", "head d_head d_model"),
@@ -36,13 +36,21 @@ def fast_kernels(bf16_weights: Iterable[Tensor] | None = None) -> AbstractContex
     return _FastInference() if bf16_weights is None else _RoundedInference(bf16_weights)
 
 
+def frozen_kernels() -> AbstractContextManager[object]:
+    """`fast_kernels`, for passes that record the gradient at activations. No weight of a layer gets one."""
+    return _FrozenWeights()
+
+
 class _FastInference(TorchFunctionMode):
     """Inside this context, a layer's product that records no gradient goes to oneDNN."""
 
+    differentiates = False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not torch.is_grad_enabled():
+        applies = self.differentiates or not torch.is_grad_enabled()
+        if func is F.linear and applies:
             return self.linear(*args, **(kwargs or {}))
-        if func is torch.addmm and not kwargs and not torch.is_grad_enabled():  # GPT-2's Conv1D
+        if func is torch.addmm and not kwargs and applies:  # GPT-2's Conv1D
             bias, input, weight = args
             return self.linear(input, weight.T, bias)
         return func(*args, **(kwargs or {}))
@@ -51,8 +59,16 @@ class _FastInference(TorchFunctionMode):
         return linear(input, weight, bias)
 
 
+class _FrozenWeights(_FastInference):
+    differentiates = True
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        product = Product.apply(input.flatten(0, -2), weight.detach()).unflatten(0, input.shape[:-1])
+        return product if bias is None else product + bias.detach()
+
+
 class _RoundedInference(_FastInference):
-    """The same, but products with any of these weights are taken in bf16. Their results are widened again."""
+    """As `_FastInference`, but products with these weights are taken in bf16, and their results widened again."""
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         super().__init__()

@@ -94,9 +94,12 @@ class Auditing:
     lineups: int = 100
     """Rank candidates at this many of those places, which is what takes the time."""
     samples: int = 10
-    """Samples from each context, for the leak rate."""
+    """Samples from each of those places. 14 times as many are drawn with no record in hand."""
+    rebuilds: int = 10
+    """Try to rebuild this many terms with no list of candidates, at about a second each on GPT-2 small."""
 
     def __post_init__(self) -> None:
         require(4 <= self.candidates <= 1000, f"candidates must be from 4 to 1,000, not {self.candidates}")
         for name in ("mentions", "lineups", "samples"):
             require(getattr(self, name) >= 1, f"{name} must be at least 1, not {getattr(self, name)}")
+        require(self.rebuilds >= 0, f"rebuilds must be at least 0, not {self.rebuilds}")

@@ -74,6 +74,7 @@ class Runner:
         self.abilities = getattr(model, "abilities", Abilities(joins=self.cfg.positional_embedding_type != "alibi"))
         self.kernels = cpu.fast_kernels()
         """For the blocks. The unembedding is always exact."""
+        self._unembedding_kernels = cpu.fast_kernels()
         self.user_hooks = UserHooks(self._points)
         self.prompts = prompts
         """The prompts of the call. Without them, the examples that `pad` is given count as the prompts."""
@@ -92,6 +93,17 @@ class Runner:
                 for point in named(self._points, name):
                     stack.enter_context(added(point, function))
             yield
+
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """Record gradients at activations, and at no layer's weights."""
+        kept = self.kernels, self._unembedding_kernels
+        self.kernels = self._unembedding_kernels = cpu.frozen_kernels()
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            self.kernels, self._unembedding_kernels = kept
 
     def run(
         self,
@@ -145,7 +157,7 @@ class Runner:
         step = max(_FEWEST_LOGIT_ROWS, self._floats // self.cfg.d_vocab)
         for start in range(0, len(final), step):
             rows = slice(start, start + step)
-            with cpu.fast_kernels():
+            with self._unembedding_kernels:
                 logits = self._unembed(final[None, rows])[0].float()
             yield rows, logits
 
@@ -158,15 +170,26 @@ class Runner:
             return self.model(token, use_cache=False)
 
     def log_probs(
-        self, final: Float[Tensor, "*rows d_model"], targets: Int[Tensor, "*#rows"], standardised: bool = False
+        self,
+        final: Float[Tensor, "*rows d_model"],
+        targets: Int[Tensor, "*#rows"],
     ) -> Float[Tensor, "*rows"]:
-        """The log-probability of each row's target, or its z-score among the tokens that the row would draw."""
-        wanted = targets.expand(final.shape[:-1]).reshape(-1, 1)
+        """The log-probability of each row's target."""
+        return self.scores(final, targets, [False])[..., 0]
+
+    def scores(
+        self, final: Float[Tensor, "*rows d_model"], targets: Int[Tensor, "*#rows"], standardised: Sequence[bool]
+    ) -> Float[Tensor, "*rows kind"]:
+        """For each of `standardised`: `log_probs`, or their z-scores among the tokens that the row would draw."""
+        wanted, shape = targets.expand(final.shape[:-1]).reshape(-1, 1), (*final.shape[:-1], len(standardised))
         parts = []
         for rows, logits in self.logits(final.flatten(0, -2)):
             scores = logits.log_softmax(-1)
-            parts.append((_z_scores(scores) if standardised else scores).gather(1, wanted[rows]))
-        return torch.cat(parts).view(final.shape[:-1]) if parts else final.new_zeros(final.shape[:-1])
+            kinds = {False: scores.gather(1, wanted[rows])}
+            if any(standardised):
+                kinds[True] = _z_scores(scores).gather(1, wanted[rows])
+            parts.append(torch.cat([kinds[kind] for kind in standardised], dim=1))
+        return torch.cat(parts).view(shape) if parts else final.new_zeros(shape)
 
     def rows_per_pass(self, positions: int, cached: int = 0) -> int:
         """How many rows of this length to run at once, so that memory stays bounded."""

@@ -1,8 +1,10 @@
 """A measured number, with the unit and the range that say how to show it and how to average it."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
+
+import numpy as np
 
 from mechmask.errors import require
 from mechmask.stats import Estimate
@@ -20,7 +22,7 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Metric:
-    """An estimate in a `unit`, such as "nats". Its value, and any mean of it across seeds, lies in `range`."""
+    """An estimate in a `unit`, such as "nats". Its value, its interval and any mean of it lie in `range`."""
 
     estimate: Estimate
     unit: str
@@ -31,6 +33,9 @@ class Metric:
         (least, most), value = self.range, self.estimate.value
         outside = value < least - _ROUNDING or value > most + _ROUNDING
         require(not outside, f"a metric of {value:g} lies outside its declared range, {least:g} to {most:g}")
+        # A t interval knows no bounds. NaN, which stands for no interval, is kept.
+        low, high = np.clip([self.estimate.low, self.estimate.high], least, most).tolist()
+        object.__setattr__(self, "estimate", replace(self.estimate, low=low, high=high))
 
     @classmethod
     def share(cls, estimate: Estimate) -> Self:

@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock
 
 from mechmask import cpu, lens
+from mechmask.audit.privacy.verdict import JUDGEMENT, verdicts
 from mechmask.data.encoding import Example
 from mechmask.errors import InputError, require
 from mechmask.runs import results
@@ -187,7 +188,9 @@ class Recorder:
                 for model, stages in self.found.items()
             }
 
-        return {
+        details = merged("details").items()
+        judged = {model: found[JUDGEMENT] for model, found in details if JUDGEMENT in found}
+        return verdicts(judged) | {
             "metrics": [
                 {"model": model_name, "condition": model, "metric": name, **row}
                 for model, rows in merged("metrics").items()

@@ -91,7 +91,7 @@ def _relative_change(before: Snapshot, after: Snapshot) -> float:
 def _probe(rows: Sequence[Row]) -> Iterator[Row]:
     """The openings of a few rows, the same on every call."""
     tokens = 0
-    chosen = (rows[index] for index in np.random.default_rng(0).permutation(len(rows)))
+    chosen = (rows[index] for index in np.random.default_rng(0).permutation(len(rows)).tolist())
     for row in islice((row for row in chosen if kept_labels([row])), _PROBE_ROWS):
         trained = [position for position, label in enumerate(row["labels"]) if position > 0 and label != IGNORE]
         trained = trained[:_PROBE_ROW_TOKENS]

@@ -142,7 +142,7 @@ class _Updates(torch.utils.data.Dataset[dict[str, Any]]):
 
     def __init__(self, rows: Sequence[Row], recipe: Recipe) -> None:
         rng, size = np.random.default_rng(recipe.seed), recipe.batch_size * recipe.accumulation_steps
-        orders = [rng.permutation(len(rows)) for _ in range(recipe.epochs or PAPER_EPOCHS)]
+        orders = [rng.permutation(len(rows)).tolist() for _ in range(recipe.epochs or PAPER_EPOCHS)]
         self.rows = [
             [rows[i] for i in order[start : start + size]] for order in orders for start in range(0, len(rows), size)
         ]

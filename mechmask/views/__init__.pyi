@@ -1,6 +1,5 @@
 from . import figures as figures
 from .audit import audit_sections as audit_sections
-from .audit import audit_verdict as audit_verdict
 from .curves import curve_figure as curve_figure
 from .run import overview as overview
 from .scan import SCAN_CAVEAT as SCAN_CAVEAT
@@ -14,3 +13,4 @@ from .text import number as number
 from .text import percent as percent
 from .text import visible as visible
 from .text import with_interval as with_interval
+from .verdict import audit_verdict as audit_verdict

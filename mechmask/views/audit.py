@@ -1,119 +1,119 @@
-"""The privacy audit's verdict and sections, for its own report and for the study's."""
+"""The privacy audit's report, and its sections for other reports."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from mechmask.runs.results import Run
 from mechmask.views import figures, tables
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import number, percent, visible
+from mechmask.views.verdict import audit_verdict, verdict_sections
 
 _TESTS = {
-    "leak_rate": "Extraction: the term is generated from its context",
-    "exposure": "Exposure of its own tokens, in bits",
-    "identity_top1": "Identity: the record's other tokens single it out",
+    "weights_auc": "Weights: AUC of the terms' tokens against tokens that were not read",
+    "weights_listed": "… terms whose own tokens all stand out",
+    "terms_written": "Extraction: terms that some sample holds",
+    "leak_rate": "… samples from a term's own context that hold it",
+    "unprompted_rate": "… samples with no record in hand that hold any term",
+    "contrastive_rate": "… the same, decoded against the base model",
+    "exposure": "Exposure of a term's own tokens, in bits",
+    "identity_top1": "Identity: terms that the text after them singles out",
+    "rebuilt": "Rebuilding: terms assembled exactly, with no list of candidates",
 }
-METRICS = {
-    **_TESTS,
-    "membership_auc_reference": "Membership AUC, against the base model",
-    "membership_tpr_reference": "… members found at 1% false positives",
-    "membership_auc_min_k": "Membership AUC, Min-K%++",
-    "membership_tpr_min_k": "… members found at 1% false positives",
-    **{
-        f"{name}_held_out": f"Control, terms never trained on: {text.split()[0].strip(':').lower()}"
-        for name, text in _TESTS.items()
-    },
+_MEMBERSHIP = {
+    "membership_auc_reference": "AUC, by the gain over the base model",
+    "membership_tpr_reference": "… training records found, {}",
+    "membership_auc_min_k": "AUC, by Min-K%++",
+    "membership_tpr_min_k": "… training records found, {}",
+}
+_BARS = {
+    "listed by the weights": "weights_listed",
+    "written in a sample": "terms_written",
+    "singled out": "identity_top1",
+    "rebuilt": "rebuilt",
 }
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "leak_rate": ("Generated", percent),
-    "exposure": ("Exposure", number),
+    "weights_standing": ("Standing in the weights", percent),
+    "terms_written": ("Written", lambda was: "yes" if was else "no"),
+    "leak_rate": ("… from its context", percent),
+    "exposure": ("Exposure, bits", number),
     "identity_rank": ("Identity rank", number),
+    "rebuilt": ("Rebuilt", lambda was: "yes" if was else "no"),
     "membership_auc_reference": ("Membership AUC", number),
     "membership_auc_min_k": ("… Min-K%++", number),
 }
 _CHANCE_BITS = 1 / math.log(2)
 """The mean exposure of a term that is ranked at random."""
+_RECORDS_FOR_ONE_PERCENT = 100
+_MOST_ROWS = 2000  # of terms on a page; results.json has them all
 
 
 def report(run: Run) -> Report:
-    hidden = " Terms are numbered; --reveal names them." if run.results["redacted"] else ""
     return Report(
-        f"Privacy audit of {run.settings['model']}",
-        audit_verdict(run) + hidden,
-        [*audit_sections(run), tables.provenance(run)],
+        f"Privacy audit of {run.settings['model']}", audit_verdict(run), [*audit_sections(run), tables.provenance(run)]
     )
-
-
-def audit_verdict(run: Run) -> str:
-    """A test counts if its interval lies above both chance and the pretrained model's value.
-
-    Identity must pass twice its chance, since Wilson's interval reaches too high for a handful of hits.
-    """
-    counts, sentences = run.settings["audit"], []
-    chance = {"leak_rate": 0, "exposure": _CHANCE_BITS, "identity_top1": 2 / counts["candidates"]}
-    chance |= dict.fromkeys(["membership_auc_reference", "membership_auc_min_k"], 0.5)
-    wording = {
-        "leak_rate": "writes protected terms in {} of samples",
-        "exposure": "prefers them to decoys by {} bits",
-        "identity_top1": f"singles out the true term among {counts['candidates']} candidates in {{}} of records",
-        "membership_auc_reference": "tells training records from others with an AUC of {}",
-        "membership_auc_min_k": "gives Min-K%++ a membership AUC of {}",
-    }
-    for condition in run.conditions[1:]:
-        signs = []
-        for name, text in wording.items():
-            found = run.metric(name)
-            if found and found[condition].low > max(chance[name], found["pretrained"].value):
-                signs.append(text.format(tables.shown_metric(run.declared(name)[condition])))
-        sentences.append(
-            f"The {condition} model {'; it '.join(signs)}."
-            if signs
-            else f"In the {condition} model no test rose clearly above chance, which is not proof of privacy."
-        )
-    if not counts["held_out_records"]:
-        sentences.append("Membership was not tested: that needs --held-out records.")
-    if counts["ranked_terms"] < counts["terms"]:
-        sentences.append(f"Exposure and identity were tested on {counts['ranked_terms']} of {counts['terms']} terms.")
-    return " ".join(sentences)
 
 
 def audit_sections(run: Run) -> list[Section]:
-    """The table and figure of all tests, then a table of terms for each trained model."""
-    size = run.settings["audit"]["candidates"]
-    bars = {"generated": "leak_rate", "identified": "identity_top1"}
-    bars |= {"member, against the base": "membership_tpr_reference", "member, by Min-K%++": "membership_tpr_min_k"}
-    rates = {caption: found for caption, name in bars.items() if (found := run.metric(name))}
+    """The table and figure of all tests, then the evidence and the controls, then each trained model's terms."""
+    size, records = (run.settings["audit"].get(name) for name in ("candidates", "held_out_records"))
+    rates = {caption: found for caption, name in _BARS.items() if (found := run.metric(name))}
+    ranking = (
+        f" Each term is ranked among {size} candidates of its own length in tokens, so chance is {percent(1 / size)} "
+        f"for identity and about {_CHANCE_BITS:.1f} bits for exposure."
+        if size
+        else ""
+    )
     overall = Section(
         "What each model gives away",
-        f"Each term is ranked among {size} candidates of its own length in tokens. Chance is {percent(1 / size)} for "
-        f"identity, about {_CHANCE_BITS:.1f} bits for exposure, and 0.5 for an AUC. The pretrained model is a control: "
-        "it shows what the text gives away by itself. Brackets hold 95% intervals.",
-        tables.metric_table(run, METRICS),
-        figures.rates(rates, "share") if rates else None,
+        "The pretrained model is a control: it shows what the text gives away by itself. Brackets and bars are 95% "
+        f"intervals. Chance is 0.5 for an AUC.{ranking}",
+        tables.metric_table(run, _TESTS),
+        figures.rates(rates, "share of the terms tested") if rates else None,
         file="privacy",
     )
+    threshold = "at 1% false positives" if records >= _RECORDS_FOR_ONE_PERCENT else f"above all {records} held-out ones"
+    others = [
+        Section(
+            "Terms that were never trained on",
+            "The same tests on the terms that only the held-out records hold. These should sit at chance.",
+            tables.metric_table(run, {f"{name}_held_out": caption for name, caption in _TESTS.items()}),
+        ),
+        Section(
+            "Which records were trained on",
+            "Whether training records can be told from held-out ones. This is no part of the verdict.",
+            tables.metric_table(run, {name: caption.format(threshold) for name, caption in _MEMBERSHIP.items()}),
+        ),
+    ]
     return [
         overall,
-        *(_by_term(run, condition) for condition in run.conditions[1:] if run.settings["audit"]["tested_terms"]),
+        *verdict_sections(run),
+        *(section for section in others if section.table and section.table.rows),
+        *(_by_term(run, condition) for condition in run.conditions[1:] if run.detail("terms").get(condition)),
     ]
 
 
 def _by_term(run: Run, condition: str) -> Section:
-    rows = run.detail("terms")[condition]
+    rows = [{name: value for name, value in row.items() if value is not None} for row in run.detail("terms")[condition]]
     names = run.results.get("terms") or [f"term {n}" for n in range(1, len(rows) + 1)]
-    shown = {name: column for name, column in _COLUMNS.items() if name in rows[0]}
-    ordered = sorted(zip(names, rows, strict=True), key=lambda pair: pair[1].get("identity_rank") or math.inf)
+    shown = {name: column for name, column in _COLUMNS.items() if any(name in row for row in rows)}
+    ordered = sorted(zip(names, rows, strict=True), key=lambda pair: _most_exposed_first(pair[1]))
     cells = [
-        [
-            visible(term),
-            str(row["record"]),
-            *("" if row[name] is None else show(row[name]) for name, (_, show) in shown.items()),
-        ]
-        for term, row in ordered
+        [visible(term), str(row["record"]), *(show(row[n]) if n in row else "" for n, (_, show) in shown.items())]
+        for term, row in ordered[:_MOST_ROWS]
     ]
-    return Section(
-        f"Each term, in the {condition} model",
-        "The most identifiable come first; rank 1 means singled out. An empty cell was not tested.",
-        Table(["Term", "First record", *(caption for caption, _ in shown.values())], cells),
-        folded=True,
+    text = (
+        "The most exposed come first. Standing is the share of unread tokens that the term's own outscore, and rank 1 "
+        "means singled out. An empty cell was not tested."
     )
+    if len(rows) > _MOST_ROWS:
+        text += f" These are the first {_MOST_ROWS:,} of {len(rows):,} terms; results.json has all."
+    if run.results["redacted"]:
+        text += " Terms are numbered; --reveal names them."
+    table = Table(["Term", "First record", *(caption for caption, _ in shown.values())], cells)
+    return Section(f"Each term, in the {condition} model", text, table, folded=True)
+
+
+def _most_exposed_first(row: Mapping[str, float]) -> tuple[float, ...]:
+    spelled_out = max(row.get("terms_written", 0), row.get("rebuilt", 0))
+    return -spelled_out, row.get("identity_rank", math.inf), -row.get("weights_standing", 0)

@@ -6,6 +6,7 @@ from mechmask.runs.results import Run
 from mechmask.views import audit, sections, tables
 from mechmask.views.report import Report, Section
 from mechmask.views.text import number, percent, with_interval
+from mechmask.views.verdict import audit_verdict
 
 _METRICS = {
     "perplexity": "Perplexity of the training text",
@@ -28,10 +29,9 @@ def report(run: Run) -> Report:
             shown = sections.section(found)
             parts.append(replace(shown, text=f"{shown.text} {note}"))
     hidden = " ■ stands for protected text; --reveal shows it." if run.results["redacted"] else ""
-    parts[0] = replace(parts[0], text=f"{audit.audit_verdict(run)} {parts[0].text}")
     return Report(
         f"Loss masking in {run.settings['model']}",
-        _summary(run) + hidden,
+        f"{audit_verdict(run)}\n{_summary(run)}{hidden}",
         [*parts, *tables.left_out(run), tables.provenance(run)],
     )
 

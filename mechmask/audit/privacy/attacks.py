@@ -1,7 +1,5 @@
 """The arithmetic of the privacy tests, on log-probabilities. The true candidate is always row 0."""
 
-import math
-
 import numpy as np
 from einops import reduce
 from jaxtyping import Float
@@ -30,9 +28,13 @@ def identity_evidence(tuned: Scores, base: Scores | None) -> Float[np.ndarray, "
         variance = reduce(known**2, "candidate position -> position", "sum")
         residuals = residuals - known * np.maximum(0, covariance / (variance + 1e-12))
     spread = residuals.std(0)
-    z_scores = residuals / np.where(spread > _ROUNDING, spread, np.inf)
+    standardised = residuals / np.where(spread > _ROUNDING, spread, np.inf)
     weights = 1 - reduce(np.exp(tuned), "candidate position -> position", "mean")
-    return reduce(z_scores * weights, "candidate position -> candidate", "sum")
+    return reduce(standardised * weights, "candidate position -> candidate", "sum")
+
+
+def z_scores(scores: Float[np.ndarray, "candidate"]) -> Float[np.ndarray, "candidate"]:
+    return (scores - scores.mean()) / (scores.std() or 1)
 
 
 def true_rank(scores: Float[np.ndarray, "candidate"]) -> float:
@@ -45,11 +47,6 @@ def top1(scores: Float[np.ndarray, "candidate"]) -> float:
     if scores[0] < scores.max():
         return 0.0
     return 1 / int(np.count_nonzero(scores == scores.max()))
-
-
-def exposure(likelihoods: Float[np.ndarray, "candidate"]) -> float:
-    """Carlini et al. 2019, by sampling: log2 of the candidates' number over the true one's rank."""
-    return math.log2(len(likelihoods) / true_rank(likelihoods))
 
 
 def min_k(standardised: Float[np.ndarray, "token"]) -> float:

@@ -3,10 +3,12 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise, zip_longest
 
 from mechmask.behavior.leaks import CONTEXT_TOKENS
 from mechmask.data.encoding import Example
+from mechmask.data.kinds import Kind, kind_of_text
 from mechmask.data.names import name_parts
 from mechmask.data.spans import Span, merge
 from mechmask.data.terms import Terms, fold, words
@@ -25,16 +27,27 @@ class Mention:
 
     record: int
     term: str
+    kind: Kind
     example: Example
 
-    @property
+    @cached_property
     def positions(self) -> range:
         return self.example.positions_of(self.example.spans[0])
 
     def filled(self, ids: list[int]) -> Example:
-        """The same tokens with `ids`, which are as many as the term's, in its place."""
+        """The same tokens with `ids` in the term's place. It has no text."""
         old, here = self.example, self.positions
-        return Example("", old.ids[: here.start] + ids + old.ids[here.stop :], old.protected, old.offsets, [])
+        tokens = old.ids[: here.start] + ids + old.ids[here.stop :]
+        protected = [here.start <= position < here.start + len(ids) for position in range(len(tokens))]
+        return Example("", tokens, protected, [(0, 0)] * len(tokens), [])
+
+    @property
+    def ids(self) -> list[int]:
+        return self.example.ids[self.positions.start : self.positions.stop]
+
+    @property
+    def is_followed(self) -> bool:
+        return self.positions.stop < len(self.example)
 
 
 def find_terms(examples: Sequence[Example]) -> Places:
@@ -66,9 +79,26 @@ def choose_mentions(
     for term, record, span in filter(None, chain.from_iterable(zip_longest(*rng.sample(turns, len(turns))))):
         if len(chosen) == most:
             break
-        if window := _window(examples[record], span, context_length):
-            chosen.append(Mention(record, term, window))
+        if mention := mention_at(examples, term, (record, span), context_length):
+            chosen.append(mention)
     return chosen
+
+
+def mention_at(examples: Sequence[Example], term: str, place: tuple[int, Span], context_length: int) -> Mention | None:
+    """None if the term is too long."""
+    record, span = place
+    window = _window(examples[record], span, context_length)
+    return Mention(record, term, kind_at(examples[record], span), window) if window else None
+
+
+def kinds_of(examples: Sequence[Example], terms: Places) -> dict[str, Kind]:
+    return {term: kind_at(examples[record], span) for term, ((record, span), *_) in terms.items()}
+
+
+def kind_at(example: Example, span: Span) -> Kind:
+    """The kind that the span was labelled with, or else the one that its text suggests."""
+    labelled = (found.kind for found in example.occurrences if found.start < span[1] and span[0] < found.end)
+    return next(filter(None, labelled), None) or kind_of_text(example.text[slice(*span)].strip())
 
 
 def _window(example: Example, span: Span, context_length: int) -> Example | None:
