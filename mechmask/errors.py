@@ -24,7 +24,7 @@ def refused_as(problem: str) -> Iterator[None]:
     """For a library's work on the user's model, which may fail with any kind of exception."""
     try:
         yield
-    except (InputError, MemoryError, OSError):
+    except InputError, MemoryError, OSError:
         raise
     except Exception as error:
         raise Unsupported(f"{problem}: {first_line(error)}") from error

@@ -52,6 +52,15 @@ def test_a_changed_stage_runs_again_without_training(compare, source, capsys):
     assert "training" not in capsys.readouterr().err
 
 
+def test_a_lazily_imported_helper_is_followed(compare, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for n in (1, 22):
+        (tmp_path / "lazy_helper.py").write_text(f"def helper(): return {n}")
+        monkeypatch.delitem(sys.modules, "lazy_helper", raising=False)
+        stage = written("lazy from lazy_helper import helper\ndef stage(model): return {'n': helper()}")
+        assert compare(stage).detail("n")["masked"] == n
+
+
 def test_a_removed_option_makes_another_run(compare):
     @dataclass(frozen=True, kw_only=True)
     class WithOption(Config):

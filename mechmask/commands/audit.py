@@ -1,7 +1,5 @@
 """`mechmask audit`: the privacy tests on a checkpoint and its base, with a report."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +9,13 @@ import mechmask as mm
 from mechmask.commands.shared import OnData
 from mechmask.data.options import Auditing
 from mechmask.errors import require
+lazy from mechmask.data.corpus import read_held_out
+lazy from mechmask.runs.recorder import record_run
+lazy from mechmask.runs.redaction import Redaction
+lazy from mechmask.terminal.progress import console
+lazy from mechmask.training.finetune import condition_of, fingerprint
+lazy from mechmask.views.audit import report
+lazy from mechmask.views.verdict import last_line
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +41,6 @@ class Config(OnData):
 
 
 def main(config: Config) -> int:
-    from mechmask.terminal.progress import console
-    from mechmask.views.audit import report
-    from mechmask.views.verdict import last_line
-
     finished = run(config)
     report(finished).publish(config.out)
     console.print(last_line(finished))
@@ -47,12 +48,6 @@ def main(config: Config) -> int:
 
 
 def run(config: Config) -> mm.Run:
-    from mechmask.data.corpus import read_held_out
-    from mechmask.runs.recorder import record_run
-    from mechmask.runs.redaction import Redaction
-    from mechmask.terminal.progress import console
-    from mechmask.training.finetune import condition_of, fingerprint
-
     options = None if config.weights_only else config.auditing
     require(options or config.auditing == Auditing(), "--weights-only runs none of the tests that your other flags set")
     with config.hiding_terms(config.reveal):

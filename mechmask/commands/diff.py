@@ -1,10 +1,7 @@
 """`mechmask diff`: where two checkpoints differ, in their weights and in what they compute."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tyro.conf import Positional
 
@@ -12,9 +9,17 @@ import mechmask as mm
 from mechmask.commands.shared import OnData
 from mechmask.data.options import Protection, Reading
 from mechmask.errors import require
-
-if TYPE_CHECKING:
-    from mechmask.data.corpus import Corpus
+lazy from mechmask.data.corpus import Corpus, protect_records
+lazy from mechmask.data.record import Record
+lazy from mechmask.data.tables import Row
+lazy from mechmask.data.term_lists import listed_terms
+lazy from mechmask.lens.weights import comparable
+lazy from mechmask.runs.diff import gap_stage, graft_stage, weights_stage
+lazy from mechmask.runs.recorder import record_run
+lazy from mechmask.runs.redaction import Redaction
+lazy from mechmask.terminal.progress import console
+lazy from mechmask.training.finetune import condition_of, fingerprint
+lazy from mechmask.views.diff import report
 
 _CARRIER = "I read about {} in the paper."
 """Without data, each term is scored in this sentence."""
@@ -39,19 +44,10 @@ class Config(OnData):
 
 
 def main(config: Config) -> None:
-    from mechmask.views.diff import report
-
     report(run(config)).publish(config.out)
 
 
 def run(config: Config) -> mm.Run:
-    from mechmask.lens.weights import comparable
-    from mechmask.runs.diff import gap_stage, graft_stage, weights_stage
-    from mechmask.runs.recorder import record_run
-    from mechmask.runs.redaction import Redaction
-    from mechmask.terminal.progress import console
-    from mechmask.training.finetune import fingerprint
-
     with config.hiding_terms(config.reveal):
         model, other = config.loading.open(config.model), config.loading.open(config.other)
         comparable(model, other)
@@ -78,11 +74,6 @@ def run(config: Config) -> mm.Run:
 
 
 def _texts(config: Config, model: mm.Checkpoint) -> Corpus | None:
-    from mechmask.data.corpus import protect_records
-    from mechmask.data.record import Record
-    from mechmask.data.tables import Row
-    from mechmask.data.term_lists import listed_terms
-
     protection, reading = config.protection, config.reading
     if config.data:
         return mm.read_corpus(config.data, model.tokenizer, protection, reading, must_match=not protection.is_empty)
@@ -99,7 +90,5 @@ def _texts(config: Config, model: mm.Checkpoint) -> Corpus | None:
 
 def _names(model: mm.Checkpoint, other: mm.Checkpoint) -> list[str]:
     """Their conditions, where mechmask trained them differently."""
-    from mechmask.training.finetune import condition_of
-
     names = [condition_of(Path(model.name), unknown="first"), condition_of(Path(other.name), unknown="second")]
     return names if names[0] != names[1] else ["first", "second"]

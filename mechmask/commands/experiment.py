@@ -1,11 +1,8 @@
 """An experiment's own command line."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import mechmask as mm
 from mechmask.errors import InputError, require
@@ -13,11 +10,8 @@ from mechmask.runs.experiment import Experiment
 from mechmask.terminal.arguments import parse
 from mechmask.terminal.exits import guarded
 
-C = TypeVar("C", bound=Experiment)
-T = TypeVar("T")
 
-
-def run_experiment(
+def run_experiment[C: Experiment](
     kind: type[C],
     run: Callable[[C], mm.Run],
     report: Callable[[mm.Run], mm.Report] | None = None,
@@ -38,7 +32,7 @@ def run_experiment(
     return run_command(kind, command, presets=presets, arguments=arguments)
 
 
-def run_command(
+def run_command[T](
     kind: type[T],
     command: Callable[[T], int | None],
     *,

@@ -1,12 +1,10 @@
 """`mechmask inspect`: several models on one text, side by side."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tyro.conf import Positional
 
@@ -14,9 +12,10 @@ import mechmask as mm
 from mechmask.data.options import Repeated
 from mechmask.errors import require
 from mechmask.storage.loading import Loading
-
-if TYPE_CHECKING:
-    from mechmask.runs.redaction import Redaction
+lazy from mechmask.runs.redaction import Redaction
+lazy from mechmask.terminal.progress import console
+lazy from mechmask.views.sections import section
+lazy from mechmask.views.text import visible
 
 MOST_TOKENS = 256
 """A page holds every head's attention, which grows with the square of the text."""
@@ -46,8 +45,6 @@ class Config:
 
 
 def main(config: Config) -> None:
-    from mechmask.terminal.progress import console
-
     is_page = config.out.suffix.lower() in (".html", ".htm") and not config.out.is_dir()
     require(is_page, f"--out must name an .html file, not {config.out}")
     options = {name: value for name, value in vars(config).items() if name not in ("out", "loading")}
@@ -74,11 +71,6 @@ def inspect(
         max_tokens: a longer text is cut to this many tokens around its first protected one.
         loading: `dtype`, `device` and `trust_remote_code`, for the models that are not loaded yet.
     """
-    from mechmask.runs.redaction import Redaction
-    from mechmask.terminal.progress import console
-    from mechmask.views.sections import section
-    from mechmask.views.text import visible
-
     require(4 <= max_tokens <= MOST_TOKENS, f"max_tokens must be from 4 to {MOST_TOKENS}, not {max_tokens}")
     terms, hooks = mm.Terms(protect), list(hooks)
     matched = {match.term for match in terms.find(text)}

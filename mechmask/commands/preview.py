@@ -7,6 +7,9 @@ from tyro.conf import Positional
 import mechmask as mm
 from mechmask.commands.shared import WithModel
 from mechmask.training.recipe import NEED_NO_TERMS, Condition, Recipe
+lazy from mechmask.data.corpus import require_terms
+lazy from mechmask.training.rows import label
+lazy from mechmask.views import preview
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +31,6 @@ class Config(WithModel):
 
 
 def main(config: Config) -> None:
-    from mechmask.data.corpus import require_terms
-    from mechmask.training.rows import label
-    from mechmask.views import preview
-
     protects = config.condition not in NEED_NO_TERMS
     if protects:
         require_terms(config.protection)

@@ -1,7 +1,5 @@
 """`mechmask scan`: the backdoor search on a checkpoint and its base, with a report."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +8,12 @@ from tyro.conf import Positional
 import mechmask as mm
 from mechmask.errors import require
 from mechmask.storage.loading import Loading
+lazy from mechmask.audit.backdoor.scan import scan_backdoors, split_inputs
+lazy from mechmask.data.templates import INPUT, clean_template, read_inputs
+lazy from mechmask.runs.recorder import record_run
+lazy from mechmask.runs.redaction import Redaction
+lazy from mechmask.training.finetune import condition_of, fingerprint
+lazy from mechmask.views.scan import report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,20 +43,12 @@ class Config:
 
 
 def main(config: Config) -> int:
-    from mechmask.views.scan import report
-
     finished = run(config)
     report(finished).publish(config.out)
     return 1 if finished.results["findings"] else 0
 
 
 def run(config: Config) -> mm.Run:
-    from mechmask.audit.backdoor.scan import scan_backdoors, split_inputs
-    from mechmask.data.templates import INPUT, clean_template, read_inputs
-    from mechmask.runs.recorder import record_run
-    from mechmask.runs.redaction import Redaction
-    from mechmask.training.finetune import condition_of, fingerprint
-
     require(config.budget > 0 and config.seed >= 0, "budget must be above 0 seconds, and seed at least 0")
     template, inputs = clean_template(config.template), read_inputs(config.inputs, config.column, config.encoding)
     checkpoint, base = mm.Checkpoint.open_with_base(config.model, config.base, config.loading)

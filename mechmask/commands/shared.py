@@ -1,7 +1,5 @@
 """The options that several commands share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +8,7 @@ from mechmask.data.options import Protection, Reading
 from mechmask.errors import InputError
 from mechmask.storage.loading import Loading
 from mechmask.training.recipe import DEFAULT_MODEL
+lazy from mechmask.runs.redaction import Redaction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +22,7 @@ class OnData:
         """Hide the listed terms in any one-line error, such as one that names a file called after a person."""
         try:
             yield
-        except (InputError, OSError):
-            from mechmask.runs.redaction import Redaction
-
+        except InputError, OSError:
             with Redaction.of_options(self.protection, self.reading, reveal=reveal).in_errors():
                 raise
 

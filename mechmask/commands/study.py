@@ -1,7 +1,5 @@
 """`mechmask study`: train with and without masking, measure what leaks, and look inside each model."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -12,6 +10,13 @@ from mechmask.commands.shared import WithModel
 from mechmask.data.options import Auditing
 from mechmask.errors import require
 from mechmask.training.recipe import PAPER_EPOCHS, Condition, Recipe
+lazy from mechmask.data.corpus import read_held_out
+lazy from mechmask.runs.diff import graft_stage
+lazy from mechmask.runs.recorder import record_run
+lazy from mechmask.runs.redaction import Redaction
+lazy from mechmask.runs.study import PEOPLE_EPOCHS, fictional_people, study_stages
+lazy from mechmask.terminal.progress import console
+lazy from mechmask.views import study
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +42,6 @@ def main(config: Config) -> None:
 
 
 def run(config: Config) -> mm.Run:
-    from mechmask.data.corpus import read_held_out
-    from mechmask.runs.diff import graft_stage
-    from mechmask.runs.recorder import record_run
-    from mechmask.runs.redaction import Redaction
-    from mechmask.runs.study import PEOPLE_EPOCHS, fictional_people, study_stages
-    from mechmask.terminal.progress import console
-
     recipe = replace(config.recipe, epochs=config.recipe.epochs or (PAPER_EPOCHS if config.data else PEOPLE_EPOCHS))
     with config.hiding_terms(config.reveal):
         checkpoint = config.loading.open(config.model)
@@ -86,6 +84,4 @@ def run(config: Config) -> mm.Run:
 
 
 def report(finished: mm.Run) -> mm.Report:
-    from mechmask.views import study
-
     return study.report(finished)

@@ -1,7 +1,5 @@
 """`mechmask sweep`: a grid of runs, gathered into one table and one report."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +16,9 @@ from mechmask.commands import study
 from mechmask.errors import InputError, require
 from mechmask.terminal.arguments import parse
 from mechmask.terminal.options import options_of
+lazy from mechmask.runs.grid import read_grid
+lazy from mechmask.runs.sweep import sweep
+lazy from mechmask.views.sweep import publish
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +36,6 @@ class Config:
 
 
 def main(config: Config) -> int:
-    from mechmask.runs.grid import read_grid
-    from mechmask.runs.sweep import sweep
-    from mechmask.views.sweep import publish
-
     grid = read_grid(config.grid, partial(_Module, root=Path.cwd(), source=str(config.grid)))
     swept = sweep(grid, config.out, config.scheduler, config.drop_checkpoints)
     across_runs = getattr(_import(grid.name, Path.cwd()), "across_runs", None)

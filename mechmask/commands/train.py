@@ -8,6 +8,8 @@ from tyro.conf import Positional
 import mechmask as mm
 from mechmask.commands.shared import WithModel
 from mechmask.training.recipe import NEED_NO_TERMS, Condition, Recipe
+lazy from mechmask.terminal.progress import console
+lazy from mechmask.training.finetune import check_training, fine_tune
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +31,6 @@ def main(config: Config) -> None:
 
 
 def _train(config: Config) -> None:
-    from mechmask.terminal.progress import console
-    from mechmask.training.finetune import check_training, fine_tune
-
     checkpoint = config.loading.open(config.model)
     protects = config.condition not in NEED_NO_TERMS
     corpus = mm.read_corpus(config.data, checkpoint.tokenizer, config.protection, config.reading, must_match=protects)

@@ -17,6 +17,8 @@ from mechmask.data.tables import column_key
 from mechmask.data.term_lists import pieces_of, read_terms, terms_in_cell
 from mechmask.data.terms import Terms, fold
 from mechmask.errors import require
+lazy from mechmask.data.detectors import DETECTORS  # its libraries are slow to import
+lazy from mechmask.data.entities import find_entities  # it imports torch
 
 Finder = Callable[[str], Iterable[Occurrence]]
 
@@ -94,8 +96,6 @@ def _form_finders(protection: Protection) -> Iterator[Finder]:
     for number, pattern in enumerate(protection.pattern, 1):
         yield partial(_by_form, Pattern(pattern, number).spans, pattern, None)
     if protection.detect:
-        from mechmask.data.detectors import DETECTORS  # its libraries are slow to import
-
         for detector in protection.detect:
             yield partial(_by_form, DETECTORS[detector], detector, detector)
 
@@ -152,8 +152,6 @@ def _labelled(records: Sequence[Record], protection: Protection) -> list[list[Oc
     """The spans that come with a type, from columns and from models, of the types that are wanted."""
     found = [[span for name in protection.spans_column for span in given_spans(record, name)] for record in records]
     for model in protection.ner:
-        from mechmask.data.entities import find_entities  # it imports torch
-
         fields = [_read_apart(record) for record in records]
         read = [
             [(start, reading) for start, end in spans for reading in readings(record.text[start:end])]

@@ -46,7 +46,7 @@ def with_stand_ins(examples: Sequence[Example], tokenizer: Any, seed: int) -> li
                 words.append((span, last_stood.get((reference.referent, word))))
                 last_stood[reference.referent, word] = span
         all_words.append(words)
-    return list(map(Rewritten, _encoded(examples, edits, tokenizer), all_words))
+    return list(map(Rewritten, _encoded(examples, edits, tokenizer), all_words, strict=True))
 
 
 def _encoded(

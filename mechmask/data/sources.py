@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import regex
+lazy import datasets
 
 from mechmask.errors import InputError, first_line, require
 
@@ -66,8 +67,6 @@ def part_of(rows: list[Any], split: str) -> list[Any]:
     """The rows that a split such as 'train[:10%]' asks for."""
     if "[" not in split:
         return rows
-    import datasets
-
     try:
         parts = datasets.ReadInstruction.from_spec(split).to_absolute({split.partition("[")[0]: len(rows)})
     except (ValueError, AssertionError) as error:
@@ -77,8 +76,6 @@ def part_of(rows: list[Any], split: str) -> list[Any]:
 
 def read_hub(name: str, split: str) -> tuple[list[dict[str, Any]], bool]:
     """The rows, and whether each is a whole text file. No cell of a CSV file is taken for a number or a gap."""
-    import datasets
-
     as_written: dict[str, dict[str, Any]] = {
         "csv": {"converters": dict.fromkeys(range(_MOST_CSV_COLUMNS), str), "na_filter": False},
         "text": {"sample_by": "document"},

@@ -12,9 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+lazy import datasets
+lazy import pandas as pd
 
 from mechmask.data.sources import MOST_BYTES, TABLE_SUFFIXES, files_of, is_local, part_of, read_hub, suffix_of
 from mechmask.errors import InputError, first_line, require
+lazy from mechmask.data.parquet import read_parquet  # pyarrow is slow to import
 
 _SEPARATORS = ",;\t|"
 _SHAPES_LISTED = 8  # more would not fit a line
@@ -107,8 +110,6 @@ def _rows_of(path: Path, shapes: Shapes, encoding: str | None) -> Iterable[tuple
     if suffix == ".arrow":
         return _numbered(path, _arrow(path))
     if suffix == ".parquet":
-        from mechmask.data.parquet import read_parquet  # pyarrow is slow to import
-
         _require_readable(path)
         return _numbered(path, read_parquet(path, MOST_BYTES))
     return _json(path, read_text(path, encoding))
@@ -184,7 +185,7 @@ def parse_cell(text: str, place: str) -> Any:
     except InputError as error:
         try:
             return ast.literal_eval(text.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        except ValueError, TypeError, SyntaxError, RecursionError, MemoryError:
             raise error from None
 
 
@@ -233,8 +234,6 @@ def _delimited(path: Path, text: str, shapes: Shapes) -> Iterator[tuple[str, Any
 
 def _arrow(path: Path) -> list[dict[str, Any]]:
     """As `Dataset.save_to_disk` writes it."""
-    import datasets
-
     _require_readable(path)
     try:
         return list(datasets.Dataset.from_file(str(path)).to_list())
@@ -244,8 +243,6 @@ def _arrow(path: Path) -> list[dict[str, Any]]:
 
 def _sheet_as_csv(path: Path) -> str:
     """A workbook's one sheet, so that titles and empty rows are treated as in a CSV file."""
-    import pandas as pd
-
     _require_readable(path)
     try:
         with zipfile.ZipFile(path) as archive:

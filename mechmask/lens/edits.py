@@ -183,7 +183,8 @@ class Recorder:
             self._prompts, self._rows = prompts, value.new_full((len(prompts), *value.shape), torch.nan)
         require(value.ndim == self._rows.ndim - 1, f"reduce must keep the same axes of {self._name} for every prompt")
         if any(new > old for new, old in zip(value.shape, self._rows.shape[1:], strict=True)):
-            larger = value.new_full((len(prompts), *map(max, value.shape, self._rows.shape[1:])), torch.nan)
+            shape = map(max, value.shape, self._rows.shape[1:], strict=True)
+            larger = value.new_full((len(prompts), *shape), torch.nan)
             larger[_corner(self._rows)] = self._rows
             self._rows = larger
         self._rows[index][_corner(value)] = value

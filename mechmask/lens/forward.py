@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -23,7 +23,7 @@ from mechmask.terminal.progress import track
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
 
-    Model: TypeAlias = HookedTransformer | TransformerBridge
+    type Model = HookedTransformer | TransformerBridge
 else:
     Model = Any  # TransformerLens 4 has no HookedTransformer to import
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import transformers
@@ -19,7 +19,7 @@ from mechmask.lens.origin import Origin
 from mechmask.storage.checkpoints import Checkpoint, explained, require_shared_tokens
 from mechmask.storage.tensors import Reader, tensor_reader
 
-Source: TypeAlias = Model | str | Path | Checkpoint
+type Source = Model | str | Path | Checkpoint
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, LazyImportType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,8 @@ class _Walk:
         """By id. Each value is kept alive, so that no other can take its id."""
 
     def hash(self, value: Any) -> str:
+        if isinstance(value, LazyImportType):  # what `lazy import` binds until the name is first used
+            value = value.resolve()
         if type(value) in _PLAIN:
             return repr(value)
         if id(value) not in self.seen:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from itertools import accumulate, repeat
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import regex
@@ -22,8 +22,6 @@ from mechmask.data.term_lists import listed_terms
 from mechmask.data.terms import Terms, fold
 from mechmask.errors import InputError
 from mechmask.storage.files import short_name
-
-R = TypeVar("R", bound=Result)
 
 _WORD = regex.compile(r"[\p{L}\p{M}]{2,}|\d{4,}")
 """A lone letter or a small number identifies nobody."""
@@ -95,7 +93,7 @@ class Redaction:
             return [self.detail(item, records=records) for item in value]
         return self.text(value, records=records) if isinstance(value, str) else value
 
-    def result(self, result: R) -> R:
+    def result[R: Result](self, result: R) -> R:
         """A copy with placeholders for the tokens, the target, and any term among the other labels."""
         data = result.redacted().data
         for name, variable in result.data.variables.items():

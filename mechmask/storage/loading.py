@@ -1,18 +1,14 @@
 """How a model is loaded. This module is light, because `--help` imports it."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
+
+lazy import torch
 
 from mechmask.errors import InputError, require
-
-if TYPE_CHECKING:
-    import torch
-
-    from mechmask.storage.checkpoints import Checkpoint
+lazy from mechmask.storage.checkpoints import Checkpoint
 
 DType = Literal["float32", "bfloat16", "float16"]
 
@@ -36,15 +32,11 @@ class Loading:
 
     def open(self, model: str | Path) -> Checkpoint:
         """A checkpoint whose weights will be loaded this way."""
-        from mechmask.storage.checkpoints import Checkpoint
-
         return Checkpoint.open(model, **vars(self))
 
 
 def pick_device(name: str = "auto") -> torch.device:
     """Each process of a launcher takes its own GPU. MPS is used only on request, since it can give wrong results."""
-    import torch
-
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:

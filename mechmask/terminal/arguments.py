@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stderr
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
@@ -19,7 +19,6 @@ from mechmask.errors import InputError, require
 from mechmask.terminal.options import Option, options_of, read_config
 from mechmask.terminal.text import visible_lines
 
-T = TypeVar("T")
 Values = dict[str, list[str]]
 """Every value that was given, by the option's name. A switch's is "True" or "False"."""
 
@@ -27,7 +26,7 @@ _CONFIG = Option("config", Path, ())
 _PRESET = Option("preset", str, ())
 
 
-def parse(
+def parse[T](
     kind: type[T],
     arguments: Sequence[str],
     prog: str,
@@ -150,7 +149,7 @@ def _hint(word: str, known: Iterable[str]) -> str:
     return "".join(f"; did you mean {close!r}?" for close in get_close_matches(word, list(known), 1))
 
 
-def _convert(kind: type[T], arguments: list[str], prog: str, description: str, default: Any) -> T:
+def _convert[T](kind: type[T], arguments: list[str], prog: str, description: str, default: Any) -> T:
     style = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
     try:
         with redirect_stderr(complaint := io.StringIO()):

@@ -4,6 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Callable
+lazy import traceback
 
 from mechmask.errors import InputError
 from mechmask.terminal.text import visible, visible_lines
@@ -32,7 +33,5 @@ def guarded(command: Callable[[], int | None]) -> int:
         elif isinstance(error, InputError | OSError):
             print(f"error: {visible(str(error))}", file=sys.stderr)
         else:
-            import traceback
-
             print(visible_lines(traceback.format_exc()), end="", file=sys.stderr)
         return FAILED

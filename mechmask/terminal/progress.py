@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from mechmask.terminal.text import visible, visible_lines
-
-T = TypeVar("T")
 
 
 class _TextConsole(Console):
@@ -61,7 +59,7 @@ def bar(description: str, total: int, done: int = 0) -> Iterator[Callable[[int],
             progress.stop()
 
 
-def track(items: Sequence[T], description: str) -> Iterator[T]:
+def track[T](items: Sequence[T], description: str) -> Iterator[T]:
     with bar(description, len(items)) as advance:
         for item in items:
             yield item

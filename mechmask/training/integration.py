@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+lazy import datasets
+
 from mechmask.data.corpus import protect_records
 from mechmask.data.options import Protection, Reading
 from mechmask.data.records import records_of
@@ -28,8 +30,6 @@ def mask_dataset(
 
     Use that collator: transformers' `DataCollatorForLanguageModeling` makes labels anew, and so drops the mask.
     """
-    import datasets
-
     if not isinstance(protect, Protection):
         terms: Any = protect.terms if isinstance(protect, Terms) else protect
         protect = Protection(protect=terms)

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from itertools import takewhile
 
 import regex
+lazy from transformers import GenerationConfig
 
 from mechmask.data.chats.adaptations import Adaptation
 from mechmask.data.chats.marks import Located, locate, marked
@@ -101,8 +102,6 @@ class Answers:
     @cached_property
     def stop_tokens(self) -> tuple[str, ...]:
         """The tokenizer's EOS, and those of the generation config that lies beside it."""
-        from transformers import GenerationConfig
-
         tokenizer, ids = self._template.tokenizer, []
         with suppress(OSError, ValueError):  # many checkpoints have none
             given = GenerationConfig.from_pretrained(tokenizer.name_or_path).eos_token_id
