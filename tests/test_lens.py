@@ -10,6 +10,7 @@ import tiny
 import torch
 import transformers
 from conftest import HAS_HOOKED
+from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 
 import mechmask as mm
 from mechmask.lens import hooked
@@ -54,6 +55,7 @@ def test_real_models_convert_and_trace(name):
 def test_other_architectures_score_and_trace(architecture, tokenizer, example):
     hf = tiny.model(architecture)
     model = mm.to_hooked(hf, tokenizer)
+    assert model.abilities.caches  # or each step of sampling would read the whole text again
     expected = oracle.log_probs(hf, example.ids)[range(len(example) - 1), example.ids[1:]]
     np.testing.assert_allclose(mm.log_probs(model, [example, example])[1][1:], expected, atol=1e-4)
     other = type(example)(
@@ -68,6 +70,14 @@ def test_other_architectures_score_and_trace(architecture, tokenizer, example):
         assert "cannot edit" in str(error)
     else:
         assert abs(blocked[-1] - expected[-1]) > 1e-4
+
+
+def test_a_bridge_that_transformer_lens_built_continues_from_a_cache(tokenizer, example):
+    hf = tiny.model("llama")
+    expected = hf.generate(torch.tensor([example.ids]), max_new_tokens=6, do_sample=False)[0, len(example) :]
+    model = build_bridge_from_module(hf, architecture="LlamaForCausalLM", hf_config=hf.config)
+    model.tokenizer = tokenizer
+    assert mm.sample(model, example, n=1, max_new_tokens=6, temperature=0) == [[tokenizer.decode(expected)]]
 
 
 @pytest.mark.parametrize("kind", ["auto", "bridge"])

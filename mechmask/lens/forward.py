@@ -15,7 +15,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from mechmask import cpu
 from mechmask.data.encoding import Example
 from mechmask.errors import InputError, Unsupported, require
-from mechmask.lens.past import BridgeCache, HookedCache, Past
+from mechmask.lens.past import BridgeCache, HookedCache, Past, prepare_for_cache
 from mechmask.lens.user_hooks import Hook, UserHooks, WindowAware, added, named
 from mechmask.lens.window import Prompts, Rows, Window, shown
 from mechmask.terminal.progress import track
@@ -129,7 +129,7 @@ class Runner:
         if not self.abilities.caches:
             options = {"use_cache": False} if isinstance(self.model, TransformerBridge) else {}
         elif isinstance(self.model, TransformerBridge):
-            options = {"past_key_values": BridgeCache(past), "use_cache": True}
+            options = {prepare_for_cache(self.model): BridgeCache(past), "use_cache": True}
         else:
             cache = HookedCache(past, self.cfg, len(tokens))
             options = {"past_kv_cache": cache, "attention_mask": torch.ones_like(tokens)}

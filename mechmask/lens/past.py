@@ -1,5 +1,7 @@
 """One key-value cache, and the two faces it shows to the two kinds of model."""
 
+import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,6 +78,26 @@ class BridgeCache(DynamicCache):
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.past.length + query_length, 0
+
+
+def prepare_for_cache(bridge: Any) -> str:
+    """Let a Bridge's attention find a `BridgeCache`, and return the keyword under which its model takes one.
+
+    transformers calls it `cache`. TransformerLens looks for `past_key_values`, and without that attends to the new
+    tokens alone. Models that bring their own code may use either name.
+    """
+    if "cache_keyword" not in vars(bridge):
+        for module in bridge.modules():
+            if hasattr(type(module), "_update_kv_cache"):
+                module._update_kv_cache = partial(_update_cache, module)
+        parameters = inspect.signature(bridge.original_model.forward).parameters
+        bridge.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
+    return str(bridge.cache_keyword)
+
+
+def _update_cache(attention: Any, keys: Heads, values: Heads, **kwargs: Any) -> tuple[Heads, Heads]:
+    kwargs.setdefault("past_key_values", kwargs.get("cache"))
+    return type(attention)._update_kv_cache(attention, keys, values, **kwargs)
 
 
 class HookedCache:
