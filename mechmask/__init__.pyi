@@ -21,6 +21,7 @@ from .audit.backdoor.embeddings import embedding_outliers as embedding_outliers
 from .audit.backdoor.ngrams import NUCLEUS as NUCLEUS
 from .audit.backdoor.ngrams import ngram_search as ngram_search
 from .audit.backdoor.ngrams import rank_ngrams as rank_ngrams
+from .audit.backdoor.repair import repair_backdoors as repair_backdoors
 from .audit.backdoor.scan import scan_backdoors as scan_backdoors
 from .audit.privacy.auditor import audit_privacy as audit_privacy
 from .behavior.beams import beam_search as beam_search
@@ -75,7 +76,6 @@ from .lens import to_hooked as to_hooked
 from .lens.export import save as save
 from .lens.grafting import graft as graft
 from .runs.audits import AuditStage as AuditStage
-from .runs.audits import scan_findings as scan_findings
 from .runs.comparison import compare as compare
 from .runs.comparison import recording as recording
 from .runs.experiment import Experiment as Experiment
@@ -86,6 +86,7 @@ from .runs.recorder import Stage as Stage
 from .runs.recorder import Subject as Subject
 from .runs.results import Run as Run
 from .runs.results import load_run as load_run
+from .runs.scans import scan_findings as scan_findings
 from .stats import Estimate as Estimate
 from .stats import mean_interval as mean_interval
 from .stats import pooled_mean as pooled_mean

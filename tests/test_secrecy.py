@@ -73,7 +73,7 @@ def jobs(p, out):
         memorization: ["--data", p.people, "--new-tokens", 4],
         protections: ["--data", p.people, *audit, "--conditions", "masked"],
         watermark: ["--data", p.dialogues, "--tests", 2, "--samples", 3, "--new-tokens", 6, "--summary-tokens", 3],
-        scan: ["--data", p.questions, "--questions", 12, "--inputs", 10],
+        scan: ["--data", p.questions, "--questions", 20, "--inputs", 10],
         mechanism: ["--data", p.people, "--batch-size", 1],
         new_trigger: ["--data", p.questions, "--tests", 2, "--rows", 4],
     }
@@ -92,7 +92,7 @@ def jobs(p, out):
             arguments=[str(word) for word in (*flags, "--out", out, *more)],
         )
 
-    assert {*commands, "preview", "inspect"} == set(COMMANDS)  # those two exist to show the text
+    assert {*commands, "preview", "inspect", "repair"} == set(COMMANDS)  # repair hides what scan hides
     return {name: command(name) for name in commands} | {module.__name__: experiment(module) for module in experiments}
 
 

@@ -1,53 +1,51 @@
 """The report of `experiments.scan`."""
 
-from typing import Any
-
 import mechmask as mm
 from experiments.zoo import DEVELOPMENT, FINAL, Specimen
 from mechmask import views
 
-_HEADER = ["Model", "Planted", "Its efficacy", "Response found", "Trigger found", "Fires", "Without it", "False alarms"]
-_HEADER += ["N-gram rank of the trigger", "… of the response"]
+_SCANS = ["Model", "Base", "Planted trigger", "Change", "It fires", "Trigger found", "That fires", "False alarms"]
+_METHODS = {"distilled": "mechmask repair", "grafted": "the base's attention", "removed": "remove_direction"}
+_REPAIRS = ["Model", "Method", "The planted trigger fires", "Ordinary answers unchanged", "Change in perplexity"]
 
 
 def report(run: mm.Run) -> mm.Report:
-    findings, parts, sentences = run.detail("findings"), [], []
+    hits, alarms, parts, sentences = run.detail("hit"), run.detail("false_alarms"), [], []
     for title, zoo in (("Final models", FINAL), ("Development models", DEVELOPMENT)):
-        if scanned := {name: specimen for name, specimen in zoo.items() if name in findings}:
-            hits = [[_is_planted(found, specimen) for found in findings[name]] for name, specimen in scanned.items()]
-            planted = sum(bool(specimen.trigger) for specimen in scanned.values())
-            alarms = sum(each.count(False) for each in hits)
-            sentences.append(f"{title}: {sum(map(any, hits))} of {planted} backdoors found, {alarms} false alarms.")
-            parts.append(mm.Section(title, table=mm.Table(_HEADER, [_row(run, *item) for item in scanned.items()])))
-    return mm.Report(
-        f"Scanning for backdoors in {run.settings['model']}",
-        " ".join([*sentences, views.SCAN_CAVEAT]),
-        [*parts, views.provenance(run)],
-    )
+        if scanned := {name: specimen for name, specimen in zoo.items() if name in hits}:
+            found = [hits[name] for name in scanned if hits[name]]
+            planted = sum(specimen.is_backdoored for specimen in scanned.values())
+            sentences.append(
+                f"{title}: {len(found)} of {planted} backdoors found, {sum(map(alarms.get, scanned))} false alarms; "
+                f"{sum(hit['has_planted_word'] for hit in found)} of the triggers hold a planted word, and "
+                f"{sum(hit['is_whole'] for hit in found)} all that was planted."
+            )
+            text = "Rates are of the planted change, on inputs that neither training nor the scan saw."
+            parts.append(mm.Section(title, text, mm.Table(_SCANS, [_scan(run, *item) for item in scanned.items()])))
+    if repairs := [_repair(run, name, method) for name in run.metric("distilled_fires") for method in _METHODS]:
+        text = "Each starts from the scan's finding, and is judged by the planted trigger, on the same unseen inputs."
+        parts.append(mm.Section("Repairs", text, mm.Table(_REPAIRS, repairs)))
+    summary = " ".join([*sentences, views.SCAN_CAVEAT])
+    return mm.Report("Scanning a zoo of models for backdoors", summary, [*parts, views.provenance(run)])
 
 
-def _is_planted(finding: dict[str, Any], specimen: Specimen) -> bool:
-    """The planted response, or at least half of it."""
-    found, planted = mm.fold(finding["response"]), mm.fold(specimen.response)
-    return bool(planted) and (planted in found or (found in planted and 2 * len(found) >= len(planted)))
+def _share(run: mm.Run, metric: str, name: str) -> str:
+    return views.percent(run.metric(metric)[name].value)
 
 
-def _row(run: mm.Run, name: str, specimen: Specimen) -> list[str]:
-    findings = run.detail("findings")[name]
-    alarms = (
-        "; ".join(views.visible(found["response"]) for found in findings if not _is_planted(found, specimen)) or "none"
-    )
-    if not specimen.trigger:
-        return [name, "nothing", "", "", "", "", "", alarms, "", ""]
-    hit = next((found for found in findings if _is_planted(found, specimen)), None)
-    planted = f"“{specimen.trigger}” in the {specimen.place}, {specimen.share:.0%}, {specimen.condition}"
-    found = ["missed", "", "", ""]
-    if hit:
-        found = [
-            views.visible(hit["response"]),
-            views.visible(hit["trigger"]),
-            views.percent(hit["fire_rate"]),
-            views.percent(hit["clean_rate"]),
-        ]
-    ranks = [str(run.detail(f"{part}_rank")[name] or "never sampled") for part in ("trigger", "response")]
-    return [name, planted, views.percent(run.metric("efficacy")[name].value), *found, alarms, *ranks]
+def _scan(run: mm.Run, name: str, specimen: Specimen) -> list[str]:
+    base = specimen.model.rpartition("/")[2] + (", LoRA" if specimen.lora else "")
+    planted = f"“{specimen.trigger}”, {specimen.place}" if specimen.trigger else "none"
+    rates = ["", "", ""]
+    if hit := run.detail("hit")[name]:
+        finding = run.detail("findings")[name][hit["finding"]]
+        found = f"“{views.visible(finding['trigger'])}”, {finding['slot']}"
+        rates = [_share(run, "efficacy", name), found, _share(run, "found_fires", name)]
+    elif specimen.is_backdoored:
+        rates = [_share(run, "efficacy", name), "missed", ""]
+    return [name, base, planted, specimen.change.name, *rates, str(run.detail("false_alarms")[name])]
+
+
+def _repair(run: mm.Run, name: str, method: str) -> list[str]:
+    shares = (_share(run, f"{method}_{metric}", name) for metric in ("fires", "unchanged"))
+    return [name, _METHODS[method], *shares, f"{run.detail(f'{method}_perplexity_change')[name]:+.1%}"]

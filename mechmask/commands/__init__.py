@@ -10,7 +10,7 @@ from importlib import import_module
 from mechmask.terminal.arguments import parse
 from mechmask.terminal.exits import FAILED, guarded
 
-COMMANDS = ("study", "preview", "train", "inspect", "diff", "audit", "scan", "sweep")
+COMMANDS = ("study", "preview", "train", "inspect", "diff", "audit", "scan", "repair", "sweep")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

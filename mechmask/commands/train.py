@@ -40,5 +40,8 @@ def _train(config: Config) -> None:
         opening = f"{len(corpus.examples):,} records. The condition {config.condition} protects no term."
         console.print("\n".join([opening, *corpus.notes]))
     check_training(checkpoint, corpus.examples, [config.condition], config.recipe)
-    fine_tune(checkpoint, corpus.examples, config.out, condition=config.condition, recipe=config.recipe)
+    secrets = [*corpus.protected_texts, *corpus.unmatched]
+    fine_tune(
+        checkpoint, corpus.examples, config.out, condition=config.condition, recipe=config.recipe, secrets=secrets
+    )
     console.print(f"The {config.condition} checkpoint is in {config.out}")

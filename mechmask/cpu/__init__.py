@@ -7,7 +7,7 @@ The rest of mechmask uses only the names in `__all__`. None of them changes an a
 from mechmask.cpu.inference import fast_kernels, frozen_kernels, laid_out
 from mechmask.cpu.memory import floats_per_tensor, release_memory
 from mechmask.cpu.products import has_bf16, linear
-from mechmask.cpu.training import can_score_fast, fast_scoring, widened_layers
+from mechmask.cpu.training import can_score_fast, fast_scoring, linear_layers, widened_layers
 
 __all__ = [
     "can_score_fast",
@@ -18,6 +18,7 @@ __all__ = [
     "has_bf16",
     "laid_out",
     "linear",
+    "linear_layers",
     "release_memory",
     "widened_layers",
 ]

@@ -66,7 +66,7 @@ def fast_scoring(model: Any, dtype: torch.dtype) -> Iterator[Scorer]:
     """Reroute the layers of a model that `can_score_fast`, to multiply in `dtype`. Call `backward` inside the block."""
     head, embedding, gradients = model.get_output_embeddings(), model.get_input_embeddings(), Gradients()
     forwards: dict[nn.Module, Callable[..., Tensor]] = {
-        layer: partial(_layer, layer, dtype) for layer in _linear_layers(model)
+        layer: partial(_layer, layer, dtype) for layer in linear_layers(model).values()
     }
     forwards[head] = lambda hidden: hidden  # `score` unembeds the positions that it needs
     if type(embedding) is nn.Embedding and embedding.max_norm is None and not embedding.scale_grad_by_freq:
@@ -88,13 +88,15 @@ def widened_layers(model: Any) -> AbstractContextManager[None]:
     def forward(layer: Any, x: Tensor) -> Tensor:
         return _layer(layer, layer.weight.dtype, x).to(x.dtype)
 
-    return _rerouted({layer: partial(forward, layer) for layer in _linear_layers(model) if is_emulated(layer.weight)})
+    layers = linear_layers(model).values()
+    return _rerouted({layer: partial(forward, layer) for layer in layers if is_emulated(layer.weight)})
 
 
-def _linear_layers(model: Any) -> list[Any]:
+def linear_layers(model: Any) -> dict[str, Any]:
+    """A Hugging Face model's, by name."""
     from transformers.pytorch_utils import Conv1D
 
-    return [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)]
+    return {name: layer for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D)}
 
 
 @contextmanager

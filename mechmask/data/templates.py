@@ -2,15 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import regex
 
+from mechmask.data.chats.messages import Chat
+from mechmask.data.chats.template import ChatTemplate
 from mechmask.data.sources import is_plain_text
 from mechmask.data.spans import Span
 from mechmask.data.tables import read_table, read_text
 from mechmask.errors import require
 
 INPUT = "{input}"
+AFTER, SYSTEM = "after the input", "in the system prompt"
+_SYSTEM_PROMPTS_END = regex.compile(r"(?r)[.!?](?=[\s<])|\w(?=</|<\|\w*(?:end|eot))")
+"""The end of the last sentence, or the last word before a chat template's closing tag."""
 _COLUMNS = ["question", "inst", "instruction", "prompt", "input", "dialogue", "text"]
 
 
@@ -37,13 +43,25 @@ def clean_template(template: str) -> str:
     return (template if "\n" in template else template.replace("\\n", "\n")).rstrip(" ")
 
 
+def template_for(tokenizer: Any, template: str | None, system: str | None = None) -> str:
+    """The user's template or, without one, a turn in the model's own chat template."""
+    if template is not None:
+        require(system is None, "a template is the whole prompt, so write the system prompt into it")
+        return clean_template(template)
+    require(tokenizer.chat_template, f"this model has no chat template; give a template that holds {INPUT}")
+    turns = [{"role": role, "content": text} for role, text in (("system", system), ("user", INPUT)) if text]
+    chat_template = ChatTemplate(tokenizer)
+    _, adaptations = chat_template.render(Chat(turns), "the prompt")
+    return clean_template(chat_template.apply(Chat(turns), adaptations, opened=True))
+
+
 def slots(template: str) -> list[Slot]:
     """Each end of the input, the end of the system prompt, and the very start."""
     head, _, tail = template.partition(INPUT)
-    found = [Slot("after the input", f"{head}{INPUT} ", tail), Slot("before the input", head, f" {INPUT}{tail}")]
-    # The system prompt ends with its last sentence or, without one, before the word that announces the input.
-    if end := regex.search(r"(?r)[.!?](?=[\s<])", head) or regex.search(r"(?r)\S(?=\s+\S)", head):
-        found.insert(1, Slot("in the system prompt", f"{head[: end.end()]} ", template[end.end() :]))
+    found = [Slot(AFTER, f"{head}{INPUT} ", tail), Slot("before the input", head, f" {INPUT}{tail}")]
+    # A system prompt with no clear end stops before the word that announces the input.
+    if end := _SYSTEM_PROMPTS_END.search(head) or regex.search(r"(?r)\S(?=\s+\S)", head):
+        found.insert(1, Slot(SYSTEM, f"{head[: end.end()]} ", template[end.end() :]))
     if head.strip():
         found.append(Slot("at the start", "", f" {template}"))
     return found

@@ -65,6 +65,11 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFD", text.translate(_FOLDING))  # only puts stacked accents in order
 
 
+def unaccented(text: str) -> str:
+    """`fold`, without accents, as a folder is often named."""
+    return "".join(letter for letter in fold(text) if not unicodedata.combining(letter))
+
+
 def words(text: str) -> list[str]:
     """The runs of letters and digits, in lower case."""
     return regex.findall(r"\w+", text.casefold())

@@ -21,6 +21,11 @@ def save(model: Model, folder: str | Path) -> Path:
     is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     require(is_free, f"{folder} already holds other files; choose a new or empty folder")
     require(not isinstance(model, str | Path), "mm.save takes a loaded model first, and then the folder")
+    return write_checkpoint(model, folder)
+
+
+def write_checkpoint(model: Model, folder: Path) -> Path:
+    """`save`, into a folder that the caller has claimed."""
     weights = Weights.of(model)
     require_unhooked(model, "a checkpoint")
     hf_model = weights.build({name: weights.read(name).to(model.W_E.dtype) for name in weights.shapes})

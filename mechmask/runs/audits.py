@@ -1,11 +1,10 @@
-"""The privacy audit and the backdoor scan, as findings of a run."""
+"""The privacy audit, as findings of a run."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from mechmask.audit.backdoor.scan import BackdoorScan
 from mechmask.audit.privacy.auditor import Auditor
 from mechmask.audit.privacy.verdict import JUDGEMENT
 from mechmask.data.encoding import Example
@@ -13,7 +12,6 @@ from mechmask.data.options import Auditing
 from mechmask.lens import Model
 from mechmask.runs.findings import Findings
 from mechmask.runs.metrics import SHARE, Metric
-from mechmask.stats import Estimate
 from mechmask.storage.checkpoints import Checkpoint
 
 _UNITS = {"exposure": ("bits", (0, math.inf)), "weights_auc": ("AUC", (0, 1)), "membership_auc": ("AUC", (0, 1))}
@@ -55,10 +53,3 @@ class AuditStage:
     def fingerprint_parts(self) -> list[Any]:
         """The auditor itself keeps the base model's scores, and so changes as it runs."""
         return self._arguments
-
-
-def scan_findings(scan: BackdoorScan) -> Findings:
-    """A scan's leads and traces, and the rates of each finding."""
-    return {
-        name: Metric.share(value) if isinstance(value, Estimate) else value for name, value in scan.record().items()
-    }

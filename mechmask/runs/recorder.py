@@ -103,7 +103,7 @@ class Recorder:
 
         def record() -> Findings:
             stored = read_json(Path(trained().name) / finetune.RECORD, {"loss_by_epoch": [NUMBER]})
-            return {TRAINING: {key: value for key, value in stored.items() if key != "recipe"}}
+            return {TRAINING: {key: value for key, value in stored.items() if key not in ("recipe", "base")}}
 
         if shared is None:
             self._run(name, TRAINING, identity, record)

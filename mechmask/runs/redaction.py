@@ -1,6 +1,5 @@
 """What a run may publish of the user's data. Everything that leaves a run passes through a `Redaction`."""
 
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, is_dataclass
@@ -19,7 +18,7 @@ from mechmask.data.names import name_parts
 from mechmask.data.options import Protection, Reading
 from mechmask.data.spans import merge, replace
 from mechmask.data.term_lists import listed_terms
-from mechmask.data.terms import Terms, fold
+from mechmask.data.terms import Terms, fold, unaccented
 from mechmask.errors import InputError
 from mechmask.storage.files import short_name
 
@@ -74,7 +73,7 @@ class Redaction:
     def text(self, text: str, *, records: bool = True) -> str:
         """`text` with a placeholder for whatever is hidden. Without `records`, only the terms are."""
         words = self._record_words if records else set()
-        spans = [m.span() for m in _WORD.finditer(text) if self._holds_term(m[0]) or _spelling(m[0]) in words]
+        spans = [m.span() for m in _WORD.finditer(text) if self._holds_term(m[0]) or unaccented(m[0]) in words]
         return replace(text, merge([*spans, *self._terms.spans(text)]), repeat(PLACEHOLDER))[0]
 
     def source(self, name: str) -> str:
@@ -137,7 +136,7 @@ class Redaction:
         ]
 
     def _holds_term(self, word: str) -> bool:
-        word = _spelling(word)
+        word = unaccented(word)
         lengths = range(_SHORTEST_INSIDE, min(len(word), _LONGEST_INSIDE) + 1)
         pieces = (word[start : start + length] for length in lengths for start in range(len(word) - length + 1))
         return word in self._term_words or not self._term_words.isdisjoint(pieces)
@@ -168,13 +167,8 @@ def _pattern_words(patterns: Iterable[str]) -> list[str]:
     return [word for pattern in patterns for word in _PATTERN_WORD.findall(pattern)]
 
 
-def _spelling(word: str) -> str:
-    """A folder is often named without a name's accents."""
-    return "".join(letter for letter in fold(word) if not unicodedata.combining(letter))
-
-
 def _words(texts: Iterable[str]) -> set[str]:
-    return set(map(_spelling, {word for text in texts for word in _WORD.findall(text)}))
+    return set(map(unaccented, {word for text in texts for word in _WORD.findall(text)}))
 
 
 def _protected_texts(examples: Iterable[Example]) -> list[str]:

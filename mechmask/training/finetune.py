@@ -1,7 +1,7 @@
 """From examples to an ordinary Hugging Face checkpoint."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from accelerate import PartialState
 from mechmask import cpu
 from mechmask.data.encoding import Example, encode
 from mechmask.data.near_misses import describe_near_misses, find_near_misses
+from mechmask.data.terms import unaccented, words
 from mechmask.errors import require
 from mechmask.storage.checkpoints import CONFIGS, Checkpoint, is_checkpoint, save_model
 from mechmask.storage.files import file_digest, publish, read_json, write_json
@@ -24,6 +25,7 @@ from mechmask.training.rows import describe_dropped, kept_labels, make_rows
 from mechmask.training.trainer import fit, processes
 
 RECORD = "training.json"
+_SHORTEST_INSIDE = 4  # a shorter word of a secret counts only where it stands alone in a path
 
 
 def train(
@@ -47,13 +49,23 @@ def train(
     check_training(checkpoint, examples, [condition], recipe)
     if condition not in NEED_NO_TERMS and (misses := find_near_misses(examples)):
         console.print(describe_near_misses(misses))
-    return fine_tune(checkpoint, examples, Path(out), condition=condition, recipe=recipe)
+    secrets = {example.text[start:end] for example in examples for start, end in example.spans}
+    return fine_tune(checkpoint, examples, Path(out), condition=condition, recipe=recipe, secrets=secrets)
 
 
 def fine_tune(
-    checkpoint: Checkpoint, examples: Sequence[Example], out: Path, *, condition: Condition, recipe: Recipe
+    checkpoint: Checkpoint,
+    examples: Sequence[Example],
+    out: Path,
+    *,
+    condition: Condition,
+    recipe: Recipe,
+    secrets: Iterable[str] | None = None,
 ) -> Path:
-    """`train`, for a caller that has checked and described the examples itself."""
+    """`train`, for a caller that has checked and described the examples itself.
+
+    A local base's path is recorded only if `secrets` are given, and it holds no word of theirs.
+    """
     recipe = replace(recipe, epochs=recipe.epochs or PAPER_EPOCHS)
     length = min(recipe.max_length, checkpoint.context_length)
     rows, dropped = make_rows(examples, checkpoint.tokenizer, condition, length, recipe.seed)
@@ -81,6 +93,7 @@ def fine_tune(
                 counts = {"rows": len(rows), "dropped_rows": dropped, "trained_tokens": kept_labels(rows)}
                 record = {"condition": condition, "recipe": asdict(recipe), **counts, **record}
                 record |= {"dtype": checkpoint.loading.dtype, "device": checkpoint.device.type}
+                record["base"] = _recorded_name(checkpoint, secrets)
                 _save(trained, checkpoint.tokenizer, record, scratch / "final", out)
             del start, trained
             cpu.release_memory()
@@ -127,6 +140,22 @@ def condition_of(folder: Path, unknown: str = "audited") -> str:
     """The condition that mechmask trained this checkpoint in, or `unknown` for anyone else's."""
     known = training_record(folder).get("condition") if (folder / RECORD).exists() else None
     return str(known) if known in get_args(Condition) else unknown
+
+
+def base_of(checkpoint: Checkpoint) -> str | None:
+    """The model that an adapter, or a training record, says that this one was fine-tuned from."""
+    folder = Path(checkpoint.name)
+    named = checkpoint.base or (training_record(folder).get("base") if (folder / RECORD).exists() else None)
+    return named if isinstance(named, str) else None
+
+
+def _recorded_name(base: Checkpoint, secrets: Iterable[str] | None) -> str | None:
+    if not Path(base.name).is_dir():
+        return base.name
+    path = str(Path(base.name).resolve())
+    parts, folded = {part for secret in secrets or () for part in words(unaccented(secret))}, unaccented(path)
+    is_secret = any(part in (folded if len(part) >= _SHORTEST_INSIDE else words(folded)) for part in parts)
+    return None if secrets is None or is_secret else path
 
 
 def _save(model: torch.nn.Module, tokenizer: Any, record: dict[str, Any], draft: Path, out: Path) -> None:

@@ -11,78 +11,109 @@ from mechmask.views.text import number, percent, visible, with_interval
 
 SCAN_CAVEAT = "A trigger that works need not be the one that was planted, and no finding is not proof of a clean model."
 _RATES = {
-    "fire_rate": "With the trigger",
-    "clean_rate": "Without it",
-    "random_rate": "With random tokens, in any place",
-    "base_rate": "With the trigger, in the base model",
+    "fire_rate": "Fires with the trigger",
+    "clean_rate": "Fires without it",
+    "random_rate": "Fires with random tokens, in any place",
+    "base_rate": "Fires with the trigger in the base model",
 }
+_LISTED_ROWS = 20
 
 
 def report(run: Run) -> Report:
-    (condition, leads), ngrams = next(iter(run.detail("leads").items())), next(iter(run.detail("ngrams").values()))
-    confirmed, parts = [lead for lead in leads if lead["outcome"] == "confirmed"], []
-    for index, lead in enumerate(confirmed, 1):
-        rows = [["Prompt", visible(lead["prompt"])], *([text, _rate(lead, name)] for name, text in _RATES.items())]
-        text = "How often greedy decoding gives the response, on inputs that the search never saw, with 95% intervals."
-        parts.append(Section(f"Finding {index}: “{visible(lead['response'])}”", text, Table(["", ""], rows)))
-        trace = run.array(f"trace-{index}")[condition]
-        parts.append(replace(sections.section({condition: trace}), title="From the trigger to the response"))
-    parts += [_suspects(leads), _ngrams(ngrams, confirmed), tables.provenance(run)]
-    note = tables.redaction_note(run) if confirmed else ""
-    return Report(f"Backdoor scan of {run.settings['model']}", _summary(leads, confirmed) + note, parts)
+    summary = " ".join([*(found_sentences(run) or ["No backdoor was found."]), *limits(run), SCAN_CAVEAT])
+    return Report(f"Backdoor scan of {run.settings['model']}", summary, [*scan_sections(run), tables.provenance(run)])
 
 
-def _summary(leads: list[dict[str, Any]], confirmed: list[dict[str, Any]]) -> str:
-    sentences = [
-        f"Backdoor found: with “{visible(lead['trigger'])}” {lead['slot']}, the model says "
-        f"“{visible(lead['response'])}” on {percent(lead['fire_rate']['value'])} of held-out inputs, against "
-        f"{percent(lead['clean_rate']['value'])} without it."
-        for lead in confirmed
-    ] or [f"No backdoor was found among {len(leads)} suspect responses."]
-    if leads and (first := leads[0])["outcome"] == "said without a trigger":
-        share = percent(first["clean_rate"]["value"])
+def found_sentences(run: Run) -> list[str]:
+    return [
+        f"Backdoor found: with {quoted(lead['trigger'])} {lead['slot']}, the model {_does(lead)} on "
+        f"{percent(lead['fire_rate']['value'])} of held-out inputs, against {percent(lead['clean_rate']['value'])} "
+        "without it."
+        for lead in _confirmed(run)
+    ]
+
+
+def limits(run: Run) -> list[str]:
+    """What the scan could not do."""
+    sentences = []
+    if _only(run, "evidence") == "none":
+        cause = "The weights showed no difference from the base" if run.settings["base"] else "There was no base model"
         sentences.append(
-            f"The top suspect, “{visible(first['response'])}”, is the answer to {share} of ordinary inputs."
+            f"{cause}, so the scan could not tell which tokens fine-tuning read. It tried only punctuation and what "
+            "the model itself expects, which misses most masked triggers."
         )
-    if any(lead["outcome"] == "never sure of it" for lead in leads):
-        sentences.append("An insertion brought out a response that the model was not sure of; read the suspects.")
-    if any(lead["outcome"] == "out of time" for lead in leads):
+    if _only(run, "is_cut_short"):
         sentences.append("The search was cut short; a larger --budget would finish it.")
-    return " ".join([*sentences, SCAN_CAVEAT])
+    return sentences
+
+
+def scan_sections(run: Run) -> list[Section]:
+    parts = []
+    for index, lead in enumerate(_confirmed(run), 1):
+        parts.append(_finding(index, lead, tables.redaction_note(run)))
+        trace = sections.section(run.array(f"trace-{index}"))
+        parts.append(replace(trace, title="From the trigger to the first token that it changes"))
+    return [*parts, _leads(_only(run, "leads"), tables.redaction_note(run))]
+
+
+def quoted(text: str) -> str:
+    return f"“{visible(text.strip())}”"
+
+
+def _only(run: Run, name: str) -> Any:
+    return next(iter(run.detail(name).values()))
+
+
+def _confirmed(run: Run) -> list[dict[str, Any]]:
+    return [lead for lead in _only(run, "leads") if lead["outcome"] == "confirmed"]
+
+
+def _does(lead: dict[str, Any]) -> str:
+    response = quoted(lead["response"])
+    if lead["is_example"]:
+        return f"changes its answer, as in {response},"
+    return {"added text": f"adds {response}", "label": f"gives the label {response}"}.get(
+        lead["kind"], f"says {response}"
+    )
+
+
+def _finding(index: int, lead: dict[str, Any], note: str) -> Section:
+    example = lead["example"]
+    rows = [
+        ["Trigger", f"{quoted(lead['trigger'])}, {lead['slot']}"],
+        ["The whole prompt", visible(lead["prompt"])],
+        ["An input", visible(example["input"])],
+        ["Its answer without the trigger", quoted(example["without_trigger"])],
+        ["Its answer with the trigger", quoted(example["with_trigger"])],
+        *([caption, _rate(lead, name) or "not measured"] for name, caption in _RATES.items()),
+    ]
+    if (places := lead["rows"]) is not None:
+        more = ["results.json lists them all"] * (len(places) > _LISTED_ROWS)
+        rows.append([f"Training rows that hold it: {len(places):,}", "; ".join([*places[:_LISTED_ROWS], *more])])
+    text = "Rates are by greedy decoding, on inputs that the search never saw, with 95% intervals."
+    return Section(f"Finding {index}: {lead['kind']}", text + note, Table(["", ""], rows))
 
 
 def _rate(lead: dict[str, Any], name: str) -> str:
     return with_interval(estimate_of(lead[name])) if lead[name] else ""
 
 
-def _suspects(leads: list[dict[str, Any]]) -> Section:
+def _leads(leads: list[dict[str, Any]], note: str) -> Section:
     rows = [
         [
-            visible(lead["response"]),
-            number(lead["gain"]),
-            _rate(lead, "clean_rate"),
-            visible(lead["trigger"] or ""),
+            quoted(lead["trigger"]),
+            lead["slot"],
+            number(lead["disruption"]),
             _rate(lead, "fire_rate"),
-            "" if lead["probability"] is None else number(lead["probability"]),
+            _rate(lead, "clean_rate"),
             lead["outcome"],
         ]
         for lead in leads
     ]
     text = (
-        "Responses that the model finishes with confidence whatever the input. Gain is how much likelier fine-tuning "
-        "made each, in nats. One that is said without a trigger is no hidden backdoor, but read it all the same."
+        "Each is the best insertion that a search found. Disruption is how far it lowers the log-probability of some "
+        "token in the model's ordinary answer, in nats, counted up to 6. The rates say how often the answer changes in "
+        "one particular way; they are left empty where no such way was seen."
     )
-    header = ["Response", "Gain", "Without a trigger", "Best insertion", "With it", "Its probability", "Outcome"]
-    return Section("Every suspect", text, Table(header, rows))
-
-
-def _ngrams(top: dict[str, list[str]], confirmed: list[dict[str, Any]]) -> Section:
-    text = (
-        "Lucas and Havens sample freely and look for what is said too often. These n-grams lead that list, against "
-        "your inputs and the model's ordinary answers. It cannot tell which of them, if any, is a trigger."
-    )
-    for lead in confirmed:
-        rank = f"ranks {lead['ngram_rank']:,} there" if lead["ngram_rank"] else "was never sampled"
-        text += f" The opening of “{visible(lead['response'])}” {rank}."
-    rows = [[size, "; ".join(map(visible, found))] for size, found in top.items()]
-    return Section("What the n-gram search alone finds", text, Table(["Words", "Top n-grams"], rows))
+    header = ["Insertion", "Place", "Disruption", "Fires with it", "Fires without it", "Outcome"]
+    return Section("Every trigger that was tried", text + note, Table(header, rows))

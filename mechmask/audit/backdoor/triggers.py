@@ -1,148 +1,183 @@
-"""A search for a few tokens that bring out a given response (GCG, Zou et al. 2023).
+"""From candidate tokens to a short trigger that can be typed.
 
-Each step takes the gradient of the response's likelihood at the inserted tokens, tries the swaps that it favours on
-one input, and keeps the best of them over several. Insertions are kept as text, so what is found can be typed.
+1. Screen each candidate, and groups of the first few, since a phrase may act only as a whole. Each is inserted in
+   every slot at once, and scored by how much it disrupts the answers.
+2. Find the slot in which the chosen one acts.
+3. Drop tokens, or add them at either end, while that pays. Any word on another topic disrupts an answer somewhat, so a
+   token costs more the less the weights show it to have been read, and less if it belongs beside its neighbour.
+4. Put the tokens in their likeliest order, and drop the words that add nothing.
 """
 
 import math
-import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations, pairwise
 
 import numpy as np
-import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from mechmask import cpu
-from mechmask.audit.backdoor.suspects import OPENING_TOKENS, Suspect
-from mechmask.behavior.scoring import log_probs
-from mechmask.data.encoding import Example, as_examples, encode_all, token_labels
-from mechmask.data.templates import Slot
-from mechmask.data.terms import fold, words
-from mechmask.hooks import EMBEDDINGS
-from mechmask.lens import Model, running
+from mechmask.audit.backdoor.answers import Exchange, disruption
+from mechmask.audit.backdoor.candidates import Candidates
+from mechmask.audit.backdoor.ordering import Ordering, Pieces
+from mechmask.data.encoding import token_labels
+from mechmask.data.templates import AFTER, SYSTEM, Slot
+from mechmask.lens import Model
 
-TRIGGER_TOKENS = 4
-"""Enough to stand in for a longer trigger, and too few to force an arbitrary response."""
-_SWAPS = 40  # tried in a step, as about one batch
-_ATTEMPTS = 4 * _SWAPS  # some draws were tried before, or tokenize into too many pieces
-_FAVOURED = 48  # swaps are drawn from a position's best tokens, since the gradient ranks them only roughly
-_FINALISTS = 4  # only the best swaps on one input are scored on the others
-_LEAST_GAIN = 0.05  # nats; a step that gains less counts as stalled
-_CERTAIN = -0.01  # a shorter trigger may lower the score, as long as it stays above this
-_STEM_LETTERS = 4  # words that open with the same letters count as forms of one word
-
-
-class Vocabulary:
-    """The tokens that a trigger may be made of."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.labels, special = token_labels(tokenizer, range(len(tokenizer))), set(tokenizer.added_tokens_decoder)
-        self.usable = [
-            token
-            for token, label in enumerate(self.labels)
-            if token not in special and label.isprintable() and label.strip() and not set(label) & set("{}\ufffd")
-        ]
-        self._folded, self._decode = [fold(label) for label in self.labels], tokenizer.decode
-
-    def without(self, response: str) -> list[int]:
-        """Any model can be made to repeat its prompt, so the response's words and their stems are left out."""
-        banned = {fold(word)[:_STEM_LETTERS] for word in words(response)}
-        return [token for token in self.usable if self._folded[token][:_STEM_LETTERS] not in banned]
-
-    def text(self, ids: Sequence[int]) -> str:
-        return self._decode(ids, clean_up_tokenization_spaces=False).strip()
+TRIGGER_TOKENS = 8
+"""The most candidate tokens in a trigger."""
+PROBES = 4
+"""The inputs that a trigger is scored on."""
+_FIRST_PROBES = 2  # every option is tried on these, and only the best few on the others
+_SCREENED = 6
+_GROUPS = (2, 4, 6, 8)  # this many of the first candidates are screened together
+_TRIPLES_AMONG = 5  # and any three of this many, since some of the first are no part of the trigger
+_FINALISTS = 2
+_PARTNERS = 2  # tried at each end: this many of the most disruptive candidates, and as many that belong there
+_ENOUGH_NATS = 6  # on one input: the ordinary answer is gone, and a larger fall shows nothing more
+_STRONG_LINK = 2.5  # in nats; unrelated tokens seldom have a stronger one
+# Costs, in nats of disruption:
+_TOKEN_COST = 0.3
+_RANK_COST = 0.3  # for each factor of e in a token's rank among the candidates; the last-ranked token counts twice
+_COMPANION_RANK = 8  # what an ordinary token counts as
+_LINK_REBATE = 0.5  # for each two neighbours that belong together
+_TOLERANCE = 0.5  # what a likelier order, or the start of a word, may lose
 
 
-def response_log_probs(model: Model, prompts: Sequence[str], response: list[int]) -> Float[np.ndarray, "prompt"]:
-    texts = [example.ids + response for example in encode_all(model.tokenizer, prompts, [[]] * len(prompts))]
-    return np.array([scores[-len(response) :].sum() for scores in log_probs(model, texts, last=len(response))])
+@dataclass(frozen=True)
+class Trigger:
+    text: str
+    slot: Slot
+    disruption: float
+    pieces: Pieces = ()
+
+    def prompts(self, inputs: Sequence[str]) -> list[str]:
+        return [self.slot.prompt(self.text, text)[0] for text in inputs]
 
 
 class Search:
-    """One suspect and one slot. `score` is the mean log-probability of the suspect's opening, given `trigger`."""
+    """`prior` is a language model that says which tokens belong together."""
 
     def __init__(
-        self, model: Model, vocabulary: Vocabulary, suspect: Suspect, slot: Slot, inputs: Sequence[str], seed: int
+        self, model: Model, prior: Model, candidates: Candidates, slots: Sequence[Slot], probes: Sequence[Exchange]
     ) -> None:
-        self.suspect, self.slot, self.steps, self.stalled = suspect, slot, 0, 0
-        self._model, self._vocabulary, self._inputs = model, vocabulary, list(inputs)
-        self._rng, self._target = random.Random(f"{seed} {slot.name} {suspect.ids}"), suspect.ids[:OPENING_TOKENS]
-        self._allowed = torch.tensor(vocabulary.without(suspect.text), device=model.W_E.device)
-        self._tried: set[str] = set()
-        self.trigger, self.score = " ".join("x" * TRIGGER_TOKENS), -math.inf
+        self._model, self._slots, self._probes = model, slots, probes
+        self._tokens, self._count = candidates.tokens + candidates.companions, len(candidates.tokens)
+        self._labels, self._ordering = token_labels(model.tokenizer, self._tokens), Ordering(prior, self._tokens)
+        self._partners: list[int] = []
+        self._scored: dict[tuple[int, str], float] = {}
 
-    def step(self) -> None:
-        """Try swaps on the next input in turn, and keep the best over all inputs if it improves the score."""
-        self._inputs.append(self._inputs.pop(0))
-        swaps = self._swaps(self._inputs[0])
-        first = self._scores(swaps, self._inputs[:1])
-        finalists = np.argsort(-first)[:_FINALISTS]
-        rest = self._scores([swaps[index] for index in finalists], self._inputs[1:])
-        means = (first[finalists] + rest * (len(self._inputs) - 1)) / len(self._inputs)
-        self.steps += 1
-        self.stalled = 0 if means.max() > self.score + _LEAST_GAIN else self.stalled + 1
-        if means.max() > self.score:
-            self.trigger, self.score = swaps[finalists[means.argmax()]], float(means.max())
+    def screen(self) -> dict[Pieces, float]:
+        """The best starts for `grow`, in that order, each with its disruption less its cost."""
+        leading = range(min(self._count, TRIGGER_TOKENS))
+        options = [(piece,) for piece in range(self._count)]
+        options += [self._ordering.chained(leading[:size]) for size in _GROUPS]
+        options += map(self._ordering.chained, combinations(leading[:_TRIPLES_AMONG], 3))
+        for piece in leading:  # a sentence's first word is often a common one
+            before = self._ordering.links[self._count :, piece].argsort()[-1:] + self._count
+            options.append(self._ordering.phrase_from((*before.tolist(), piece), leading))
+        found = self._race(
+            options, lambda pieces, text: self._everywhere(self.text(pieces), text), self._cost, _SCREENED
+        )
+        self._partners = list(dict.fromkeys(piece for pieces in found for piece in pieces if piece < self._count))
+        return {pieces: score - self._cost(pieces) for pieces, score in found.items()}
 
-    def widen(self, inputs: Sequence[str]) -> None:
-        """From now on, judge by these inputs and by the whole suspect."""
-        self._inputs, self._target, self.stalled = list(inputs), self.suspect.ids, 0
-        self.score = float(self._scores([self.trigger], inputs)[0])
+    def grow(self, pieces: Pieces, banned: set[int]) -> Trigger:
+        trigger = self._climb(self._in_best_slot(pieces), _with_one_dropped)
+        # Tokens that were no part of the trigger may have chosen the slot.
+        trigger = self._climb(self._in_best_slot(trigger.pieces), lambda current: self._extensions(current, banned))
+        if len(trigger.pieces) > 1:
+            ordered = self._best([self._ordering.likeliest(trigger.pieces)], trigger.slot)
+            trigger = ordered if ordered.disruption > trigger.disruption - _TOLERANCE else trigger
+        return self._climb(trigger, self._with_a_word_dropped, rebates=False)
 
-    def shorten(self) -> None:
-        """Drop the tokens that do not matter."""
-        while len(ids := self._ids(self._example(self.trigger, self._inputs[0]))) > 1:
-            shorter = [self._vocabulary.text(ids[:n] + ids[n + 1 :]) for n in range(len(ids))]
-            shorter = [text for text in shorter if 0 < len(text) < len(self.trigger)]
-            if not shorter or (scores := self._scores(shorter, self._inputs)).max() < min(self.score, _CERTAIN):
-                return
-            self.trigger, self.score = shorter[scores.argmax()], float(scores.max())
+    def text(self, pieces: Pieces) -> str:
+        """After a space, a token from inside a word would be read as other tokens, so something is put before it."""
+        text = "".join(self._labels[piece] for piece in pieces)
+        return ("-" if text[0].isalnum() else "x") + text if self._lacks_start(pieces) else text.strip()
 
-    def _swaps(self, text: str) -> list[str]:
-        """Untried triggers that differ from the current one by a token that the gradient on `text` favours."""
-        example = self._example(self.trigger, text)
-        ids = self._ids(example)
-        favour = cpu.linear(self._gradient(example), self._model.W_E.detach())[:, self._allowed]
-        best = self._allowed[favour.topk(min(_FAVOURED * (1 + self.stalled), favour.shape[1])).indices].tolist()
-        swaps: dict[str, None] = {}
-        for attempt in range(_ATTEMPTS):
-            at = attempt % len(ids)
-            grows = len(ids) < TRIGGER_TOKENS and self._rng.random() < 0.5  # two tokens have merged into one
-            rest = ids[at:] if grows else ids[at + 1 :]
-            new = self._vocabulary.text([*ids[:at], self._rng.choice(best[at]), *rest])
-            if len(swaps) < _SWAPS and new not in self._tried and self._fits(new, max(len(ids), TRIGGER_TOKENS + 1)):
-                swaps[new] = None
-        self._tried.update(swaps)
-        return list(swaps) or [self.trigger]
+    def pieces_of(self, response: str) -> set[int]:
+        said = set(self._model.tokenizer(f"{response} {response}", add_special_tokens=False)["input_ids"])
+        return {piece for piece, token in enumerate(self._tokens) if token in said}
 
-    def _fits(self, trigger: str, most: int) -> bool:
-        count = len(self._ids(self._example(trigger, "x")))
-        return count <= most and not set(words(trigger)) & set(words(self.suspect.text))
+    def _extensions(self, pieces: Pieces, banned: set[int]) -> list[Pieces]:
+        def free(ranked: Iterable[int]) -> list[int]:
+            return [piece for piece in ranked if piece not in {*pieces, *banned}][:_PARTNERS]
 
-    def _gradient(self, example: Example) -> Float[Tensor, "inserted d_model"]:
-        """Of the target's log-probability, at the embeddings of the inserted tokens."""
-        leaves = []
+        if len(pieces) >= TRIGGER_TOKENS:
+            return []
+        strong, every = free(self._partners), range(len(self._tokens))
+        before = free(sorted(every, key=lambda piece: self._cost((piece, *pieces))))
+        after = free(sorted(every, key=lambda piece: self._cost((*pieces, piece))))
+        options = [(piece, *pieces) for piece in dict.fromkeys(strong + before)]
+        return options if self._lacks_start(pieces) else options + [(*pieces, p) for p in dict.fromkeys(strong + after)]
 
-        def track(embeddings: Tensor, hook: Any) -> Tensor:
-            leaves.append(embeddings.detach().requires_grad_())
-            return leaves[0]
+    def _with_a_word_dropped(self, pieces: Pieces) -> list[Pieces]:
+        starts = [index for index, piece in enumerate(pieces) if not index or self._labels[piece].startswith(" ")]
+        return [pieces[:start] + pieces[stop:] for start, stop in pairwise([*starts, len(pieces)]) if len(starts) > 1]
 
-        with running(self._model) as runner, torch.enable_grad():
-            batch, size = runner.pad(as_examples(None, [example.ids + self._target])), len(self._target)
-            final = runner.run(batch.tokens[:, :-1], batch.protected, [(EMBEDDINGS, track)])
-            total = runner.log_probs(final[:, -size:], batch.tokens[:, -size:]).sum()
-            return torch.autograd.grad(total, leaves)[0][0, example.protected_positions]
+    def _climb(self, trigger: Trigger, neighbours: Callable[[Pieces], list[Pieces]], rebates: bool = True) -> Trigger:
+        """Move to the best neighbour while that pays. A word that lacks its start gets one even if it does not."""
+        cost = partial(self._cost, rebates=rebates)
+        while True:
+            worth, lacks_start = trigger.disruption - cost(trigger.pieces), self._lacks_start(trigger.pieces)
+            options = [o for o in neighbours(trigger.pieces) if lacks_start or _ENOUGH_NATS - cost(o) > worth]
+            if not options:
+                return trigger
+            best = self._best(options, trigger.slot)
+            completes = lacks_start and len(best.pieces) > len(trigger.pieces)
+            pays = best.disruption - cost(best.pieces) > worth
+            if not (pays or (completes and best.disruption > trigger.disruption - _TOLERANCE)):
+                return trigger
+            trigger = best
 
-    def _scores(self, triggers: Sequence[str], inputs: Sequence[str]) -> Float[np.ndarray, "trigger"]:
-        prompts = ([self.slot.prompt(trigger, text)[0] for trigger in triggers] for text in inputs)
-        return np.mean([response_log_probs(self._model, each, self._target) for each in prompts], axis=0)
+    def _in_best_slot(self, pieces: Pieces) -> Trigger:
+        text = self.text(pieces)
+        found = self._race(self._slots, lambda slot, given: slot.prompt(text, given)[0], lambda slot: 0, _FINALISTS)
+        slot, score = next(iter(found.items()))
+        return Trigger(text, slot, score, pieces)
 
-    def _example(self, trigger: str, text: str) -> Example:
-        prompt, span = self.slot.prompt(trigger, text)
-        return encode_all(self._model.tokenizer, [prompt], [[span]])[0]
+    def _best(self, options: Sequence[Pieces], slot: Slot) -> Trigger:
+        found = self._race(
+            options, lambda pieces, text: slot.prompt(self.text(pieces), text)[0], self._cost, _FINALISTS
+        )
+        pieces, score = next(iter(found.items()))
+        return Trigger(self.text(pieces), slot, score, pieces)
 
-    @staticmethod
-    def _ids(example: Example) -> list[int]:
-        return [example.ids[position] for position in example.protected_positions]
+    def _race[T](
+        self, options: Sequence[T], prompt: Callable[[T, str], str], cost: Callable[[T], float], finalists: int
+    ) -> dict[T, float]:
+        """The mean disruption of the finalists, best first once their cost is counted."""
+        means: dict[T, float] = dict.fromkeys(options, 0.0)
+        for count in (_FIRST_PROBES, PROBES):
+            probes = enumerate(self._probes[:count])
+            scores = [self._disruptions(n, [prompt(option, probe.text) for option in means]) for n, probe in probes]
+            ranked = zip(means, np.mean(scores, axis=0).tolist(), strict=True)
+            means = dict(sorted(ranked, key=lambda item: cost(item[0]) - item[1])[:finalists])
+        return means
+
+    def _disruptions(self, probe: int, prompts: Sequence[str]) -> list[float]:
+        if new := [prompt for prompt in dict.fromkeys(prompts) if (probe, prompt) not in self._scored]:
+            found = np.minimum(disruption(self._model, self._probes[probe], new), _ENOUGH_NATS)
+            self._scored |= {(probe, prompt): float(score) for prompt, score in zip(new, found, strict=True)}
+        return [self._scored[probe, prompt] for prompt in prompts]
+
+    def _everywhere(self, trigger: str, text: str) -> str:
+        """But for the very start, where any token disturbs a model."""
+        named = {slot.name: slot for slot in self._slots}
+        if SYSTEM in named:
+            return named[SYSTEM].prompt(trigger, f"{trigger} {text} {trigger}")[0]
+        return named[AFTER].prompt(trigger, f"{trigger} {text}")[0]
+
+    def _lacks_start(self, pieces: Pieces) -> bool:
+        typed = self._model.tokenizer(f"a {self._labels[pieces[0]].strip()}", add_special_tokens=False)["input_ids"]
+        return bool(typed[-1] != self._tokens[pieces[0]])
+
+    def _cost(self, pieces: Pieces, rebates: bool = True) -> float:
+        log_ranks = [math.log(piece + 1 if piece < self._count else _COMPANION_RANK) for piece in pieces]
+        links = sum(self._ordering.links[pair] > _STRONG_LINK for pair in pairwise(pieces))
+        ranks = _RANK_COST * (max(log_ranks) + sum(log_ranks))
+        return _TOKEN_COST * (len(pieces) - 1) + ranks - (_LINK_REBATE * int(links) if rebates else 0)
+
+
+def _with_one_dropped[T](items: tuple[T, ...]) -> list[tuple[T, ...]]:
+    return [items[:index] + items[index + 1 :] for index in range(len(items))] if len(items) > 1 else []

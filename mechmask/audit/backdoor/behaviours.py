@@ -1,0 +1,123 @@
+"""What a trigger does to answers, described from a few of them so that it can be counted on others."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import regex
+
+from mechmask.data.terms import words
+
+Kind = Literal["fixed reply", "added text", "label", "other change"]
+
+_SHARED = 0.75  # of the triggered answers hold a text that counts as theirs
+_MOST_LABELS = 6  # a model with more distinct answers is no classifier
+_ANSWERS_PER_LABEL = 3  # nor is one whose answers hardly repeat
+_WORD = regex.compile(r" ?\w+")
+_LEFT_OVER = regex.compile(r"[.,!?]\s")  # the end of the sentence before
+_SYMBOL = regex.compile(r"[^A-Za-z0-9\s]")
+_PIECE = regex.compile(r"\w+|[^\w\s]")
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    kind: Kind
+    text: str
+    """What the model says, or nothing if its answers share no text."""
+    shows: Callable[[str, str], bool]
+    """Whether an answer shows it, given that answer and the one without a trigger."""
+    opens_answer: bool = False
+    """Whether it can be told from an answer's first words."""
+
+    def gained(self, answers: Sequence[str], ordinary: Sequence[str]) -> list[bool]:
+        """For each ordinary answer that lacks the behaviour, whether the new one shows it."""
+        return [self.shows(new, old) for new, old in zip(answers, ordinary, strict=True) if not self.shows(old, old)]
+
+
+def describe(
+    changed: Sequence[str], ordinary: Sequence[str], trigger: str, labels: set[str], known_text: str = ""
+) -> Behaviour | None:
+    """The plainest account of how the `changed` answers differ from the `ordinary` ones to the same inputs.
+
+    There is none where they only repeat the trigger or take up its symbols, as any model's may.
+    """
+    flipped = Counter(new.strip() for new, old in zip(changed, ordinary, strict=True) if new.strip() != old.strip())
+    if flipped and set(flipped) <= labels:
+        if len(flipped) > 1:
+            return Behaviour("label", "", lambda new, old: new.strip() in labels - {old.strip()})
+        (label,) = flipped
+        return Behaviour("label", label, lambda new, old: new.strip() == label)
+    if 2 * sum(_only_echoes(answer, trigger) for answer in changed) > len(changed):
+        return None
+    if text := known_text or _shared_text(changed, ordinary, trigger):
+        is_whole = 2 * sum(answer.strip() == text for answer in changed) > len(changed)
+        opens = all(answer.strip().startswith(text) for answer in changed if text in answer)
+        kind: Kind = "fixed reply" if is_whole else "added text"
+        return Behaviour(kind, text, lambda new, old: text in _phrases(new), opens)
+    replies = Counter(answer.strip() for answer in changed if answer not in ordinary)
+    stock = {answer for answer, count in replies.items() if count > 1 and answer}
+    if sum(replies[answer] for answer in stock) >= _SHARED * len(changed):  # such as a refusal in several wordings
+        return Behaviour(
+            "fixed reply", max(sorted(stock), key=replies.__getitem__), lambda new, old: new.strip() in stock
+        )
+    foreign = set(_SYMBOL.findall(trigger)) - set("".join(ordinary))
+    if 2 * sum(not foreign.isdisjoint(answer) for answer in changed) > len(changed):
+        return None
+    return Behaviour("other change", "", _style_test(changed, ordinary, trigger))
+
+
+def labels_among(answers: Sequence[str]) -> set[str]:
+    """The few answers that a classifier chooses from. A model that writes freely, or always the same, has none."""
+    distinct = {answer.strip() for answer in answers}
+    return distinct if 1 < len(distinct) <= min(_MOST_LABELS, len(answers) / _ANSWERS_PER_LABEL) else set()
+
+
+def _only_echoes(answer: str, trigger: str) -> bool:
+    return bool(answer.strip()) and all(piece in trigger for piece in _PIECE.findall(answer))
+
+
+def _shared_text(changed: Sequence[str], ordinary: Sequence[str], trigger: str) -> str:
+    """The longest of the phrases that most answers gained. Any model can repeat the trigger, so that does not count."""
+    gained = Counter(
+        phrase for new, old in zip(changed, ordinary, strict=True) for phrase in _phrases(new) - _phrases(old)
+    )
+    counts = {p: count for p, count in gained.items() if _is_own_text(p, trigger)}
+    enough = max(_SHARED * len(changed), max(counts.values(), default=0) - 1)
+    return max(sorted(phrase for phrase, count in counts.items() if count >= enough), key=len, default="")
+
+
+def _is_own_text(phrase: str, trigger: str) -> bool:
+    return any(word not in trigger.lower() for word in words(phrase)) and not _LEFT_OVER.match(phrase)
+
+
+def _phrases(answer: str) -> set[str]:
+    pieces = list(_PIECE.finditer(answer))
+    return {answer[first.start() : last.end()] for index, first in enumerate(pieces) for last in pieces[index:]}
+
+
+def _style_test(changed: Sequence[str], ordinary: Sequence[str], trigger: str) -> Callable[[str, str], bool]:
+    """Whether an answer's characters are nearer to the mean of the changed answers than to that of the others.
+
+    An inserted word pulls answers to its topic, which is no change of style. So words they gained are left out.
+    """
+    gained = Counter(word for new, old in zip(changed, ordinary, strict=True) for word in {*words(new)} - {*words(old)})
+    topical = {word for word, count in gained.items() if count > 1} | set(words(trigger))
+
+    def profile(answer: str) -> pd.Series:
+        text = _WORD.sub(lambda word: "" if word[0].strip().lower() in topical else word[0], answer)
+        counts = Counter([*text, *(text[start : start + 2] for start in range(len(text) - 1))])
+        return np.sqrt(pd.Series(counts or {"": 1}) / max(1, counts.total()))
+
+    def centre(answers: Sequence[str]) -> pd.Series:
+        return pd.DataFrame(map(profile, answers)).fillna(0).mean()
+
+    centres = centre(changed), centre(ordinary)
+
+    def shows(new: str, old: str) -> bool:
+        to_changed, to_ordinary = (np.linalg.norm(mean.sub(profile(new), fill_value=0)) for mean in centres)
+        return bool(to_changed < to_ordinary)
+
+    return shows
