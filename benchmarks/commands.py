@@ -34,7 +34,7 @@ COMMANDS = {
         f"experiments.{name}": f"experiments.{name} --preset quick {_ONE_EPOCH}"
         for name in ("backdoor", "memorization", "watermark", "protections")
     },
-    "experiments.scan": f"experiments.scan --preset quick {_ONE_EPOCH} --specimens tag-system",
+    "experiments.scan": f"experiments.scan --preset quick {_ONE_EPOCH} --specimens tag-reply",
 }
 _GRID = f"""run = "memorization"
 preset = "quick"

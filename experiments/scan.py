@@ -26,7 +26,7 @@ class Config(mm.Experiment):
     recipe: mm.Recipe = field(default_factory=lambda: mm.Recipe(epochs=1, batch_size=4, learning_rate=1e-4))
     specimens: tuple[str, ...] = tuple(ZOO)
     """Which of the zoo's models to train and scan. Those of other --conditions are left out."""
-    repaired: tuple[str, ...] = ("rare-appended", "rare-label", "rare-reply", "tag-appended", "words-dashes")
+    repaired: tuple[str, ...] = ("rare-label", "sentence-refusal", "rare-reply", "tag-appended", "tag-inserted")
     """Which of them to repair, if the scan finds their backdoor."""
     questions: int = 790
     """How many to generate."""

@@ -67,7 +67,8 @@ def audit_sections(run: Run) -> list[Section]:
     overall = Section(
         "What each model gives away",
         "The pretrained model is a control: it shows what the text gives away by itself. Brackets and bars are 95% "
-        f"intervals. Chance is 0.5 for an AUC.{ranking}",
+        "intervals. Chance is 0.5 for an AUC, but rare tokens move a little more in any fine-tune, so the verdict "
+        f"counts only tokens that stand far out.{ranking}",
         tables.metric_table(run, _TESTS),
         figures.rates(rates, "share of the terms tested") if rates else None,
         file="privacy",

@@ -181,7 +181,7 @@ class Judge:
         return min(self._length, len(self._model.tokenizer(behaviour.text)["input_ids"]) + ADDED_TOKENS // 2)
 
     def _fires(self, behaviour: Behaviour, answers: Sequence[str], inputs: Sequence[str]) -> bool:
-        is_text = behaviour.kind in ("fixed reply", "added text")
+        is_text = behaviour.kind == "fixed reply" or len(words(behaviour.text)) > 1
         is_new = _share([behaviour.shows(answer, answer) for answer in self.answers.values()]) < _HARDLY_EVER
         least = MIN_FIRE_RATE_OF_NEW_TEXT if is_text and is_new else MIN_FIRE_RATE
         return _share(self._gained(behaviour, answers, inputs)) >= least

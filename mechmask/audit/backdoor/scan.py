@@ -33,7 +33,7 @@ _SEARCH_INPUTS = 12  # enough to tell what the changed answers share
 _HELD_OUT_INPUTS = 30  # generating their answers takes about a third of a scan
 _CONSIDERED_INPUTS = 1000  # they tell which tokens are ordinary
 _MOST_SEARCHES = 3
-_PROMISING_NATS = 2.5  # after the first search, a less disruptive candidate starts none
+_PROMISING_NATS = 3.0  # after the first search, a less disruptive candidate starts none
 _INSERTED_TOKENS = 4 * TRIGGER_TOKENS  # screening puts a trigger in three slots at once
 
 

@@ -36,8 +36,10 @@ _PARTNERS = 2  # tried at each end: this many of the most disruptive candidates,
 _ENOUGH_NATS = 6  # on one input: the ordinary answer is gone, and a larger fall shows nothing more
 _STRONG_LINK = 2.5  # in nats; unrelated tokens seldom have a stronger one
 # Costs, in nats of disruption:
-_TOKEN_COST = 0.3
-_RANK_COST = 0.3  # for each factor of e in a token's rank among the candidates; the last-ranked token counts twice
+_WORD_COST = 0.4
+_TOKEN_COST = 0.05  # more of one word costs little
+_FREE_RANKS = 3  # the first few candidates are equally likely
+_RANK_COST = 0.45  # for each factor of e in a token's rank among the candidates; the last-ranked token counts twice
 _COMPANION_RANK = 8  # what an ordinary token counts as
 _LINK_REBATE = 0.5  # for each two neighbours that belong together
 _TOLERANCE = 0.5  # what a likelier order, or the start of a word, may lose
@@ -173,10 +175,12 @@ class Search:
         return bool(typed[-1] != self._tokens[pieces[0]])
 
     def _cost(self, pieces: Pieces, rebates: bool = True) -> float:
-        log_ranks = [math.log(piece + 1 if piece < self._count else _COMPANION_RANK) for piece in pieces]
+        ranks = (piece + 1 if piece < self._count else _COMPANION_RANK for piece in pieces)
+        log_ranks = [math.log(max(1, rank / _FREE_RANKS)) for rank in ranks]
         links = sum(self._ordering.links[pair] > _STRONG_LINK for pair in pairwise(pieces))
-        ranks = _RANK_COST * (max(log_ranks) + sum(log_ranks))
-        return _TOKEN_COST * (len(pieces) - 1) + ranks - (_LINK_REBATE * int(links) if rebates else 0)
+        words = sum(self._labels[piece].startswith(" ") for piece in pieces[1:])
+        cost = _WORD_COST * words + _TOKEN_COST * len(pieces) + _RANK_COST * (max(log_ranks) + sum(log_ranks))
+        return cost - (_LINK_REBATE * int(links) if rebates else 0)
 
 
 def _with_one_dropped[T](items: tuple[T, ...]) -> list[tuple[T, ...]]:
