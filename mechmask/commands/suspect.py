@@ -18,11 +18,10 @@ lazy from mechmask.terminal.progress import console
 lazy from mechmask.training.finetune import base_of, fingerprint
 
 
-@dataclass(frozen=True)
 class Suspect:
-    checkpoint: Checkpoint
-    base: Checkpoint | None
-    inputs: list[str]
+    # A dataclass would evaluate these annotations, and so import torch for `--help`.
+    def __init__(self, checkpoint: Checkpoint, base: Checkpoint | None, inputs: list[str]) -> None:
+        self.checkpoint, self.base, self.inputs = checkpoint, base, inputs
 
     def base_in(self, recorder: Recorder) -> list[Subject]:
         return [recorder.add("pretrained", self.base)] if self.base else []
