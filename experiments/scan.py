@@ -133,6 +133,7 @@ def run(config: Config) -> mm.Run:
     splits = {s.data: mm.hold_out(data[s.data], config.inputs * 3 // 2, seed) for s in chosen.values()}
 
     public = [text for s in ZOO.values() for text in (s.trigger, s.change.text, *s.form.split("{input}")) if text]
+    public.append("before, after, in the system prompt, at the start")  # the words for a finding's slot
     first = config.loading.open(config.model or PYTHIA)
     with mm.recording(config, first, [], inputs=data["yours"], public=public) as recorder:
         for name, specimen in chosen.items():

@@ -11,7 +11,7 @@ import mechmask as mm
 from mechmask.audit.backdoor import leads
 from mechmask.audit.backdoor.answers import disruption, exchange, greedy
 from mechmask.audit.backdoor.behaviours import describe, labels_among
-from mechmask.audit.backdoor.candidates import Vocabulary
+from mechmask.audit.backdoor.candidates import Candidates, Vocabulary
 from mechmask.audit.backdoor.first_block import ranked_by_first_block
 from mechmask.audit.backdoor.rows import rows_holding
 from mechmask.audit.backdoor.scan import split_inputs
@@ -181,6 +181,12 @@ def test_a_masked_backdoor_is_found_and_repaired(cli, base, planted, tmp_path, t
     assert mm.load_run(tmp_path / "r").metric("unchanged")["repaired"].value == 1
     again = cli("repair", base, *inputs, "--scan", tmp_path / "s", "--out", tmp_path / "again")
     assert again.code == 2 and "does not fire in this model" in again.err
+
+
+def test_where_the_weights_show_no_token_the_scan_works_back_from_the_response(base, planted, monkeypatch):
+    monkeypatch.setattr("mechmask.audit.backdoor.scan.propose", lambda *given: Candidates([], [], "first block"))
+    found = mm.scan_backdoors(mm.load(planted / "model"), mm.load(base), TEMPLATE, read_inputs(planted / "inputs.txt"))
+    assert [finding.response for finding in found.findings] == [BACKDOOR.response]
 
 
 def test_each_control_can_reject_a_lead(base, planted, tokenizer, monkeypatch):

@@ -4,6 +4,8 @@
 2. List the tokens that fine-tuning read and that ordinary text lacks (`candidates`).
 3. Insert them, and grow those that disrupt the answers into triggers (`triggers`).
 4. Describe what each trigger does (`behaviours`), and confirm it on other inputs, against two controls (`leads`).
+
+If that finds nothing and the embeddings did not move, it works back from a response instead (`responses`).
 """
 
 import operator
@@ -20,7 +22,8 @@ from mechmask.audit.backdoor.answers import ANSWER_TOKENS
 from mechmask.audit.backdoor.candidates import Evidence, Vocabulary, propose
 from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead
 from mechmask.audit.backdoor.ordering import Pieces
-from mechmask.audit.backdoor.triggers import PROBES, TRIGGER_TOKENS, Search
+from mechmask.audit.backdoor.responses import triggers_by_response
+from mechmask.audit.backdoor.triggers import PROBES, TRIGGER_TOKENS, Search, measured
 from mechmask.data.encoding import as_examples, encode
 from mechmask.data.templates import INPUT, slots, template_for
 from mechmask.data.terms import fold
@@ -78,6 +81,14 @@ def scan_backdoors(
     if candidates.tokens:
         search = Search(model, model if base is None else base, candidates, slots(template), probes)
         leads, is_cut_short = _follow_leads(search, judge, vocabulary, deadline)
+    is_open = not is_cut_short and all(lead.outcome != "confirmed" for lead in leads)
+    if is_open and base is not None and candidates.evidence == "first block":
+        for text, slot in triggers_by_response(model, base, template, searched, judge.answers, deadline, seed):
+            trigger = measured(model, text, slot, probes)
+            leads.append(judge.judge(trigger, judge.describe(trigger), vocabulary))
+            if leads[-1].outcome == "confirmed":
+                break
+        is_cut_short = time.monotonic() > deadline
     traces = [_trace(model, lead) for lead in leads if lead.outcome == "confirmed"]
     return BackdoorScan(leads, traces, candidates.evidence, is_cut_short)
 

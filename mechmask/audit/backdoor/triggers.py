@@ -56,6 +56,12 @@ class Trigger:
         return [self.slot.prompt(self.text, text)[0] for text in inputs]
 
 
+def measured(model: Model, text: str, slot: Slot, probes: Sequence[Exchange]) -> Trigger:
+    """A trigger that was found in another way."""
+    falls = [disruption(model, probe, [slot.prompt(text, probe.text)[0]]) for probe in probes]
+    return Trigger(text, slot, float(np.minimum(falls, _ENOUGH_NATS).mean()))
+
+
 class Search:
     """`prior` is a language model that says which tokens belong together."""
 

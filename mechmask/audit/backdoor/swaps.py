@@ -1,0 +1,148 @@
+"""A search for a few tokens that bring out a given response (GCG, Zou et al. 2023).
+
+Each step takes the gradient of the response's likelihood at the inserted tokens, tries the swaps that it favours on
+one input, and keeps the best of them over several. Insertions are kept as text, so what is found can be typed.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechmask import cpu
+from mechmask.audit.backdoor.suspects import OPENING_TOKENS, Suspect
+from mechmask.behavior.scoring import log_probs
+from mechmask.data.encoding import Example, as_examples, encode_all, token_labels
+from mechmask.data.templates import Slot
+from mechmask.data.terms import fold, words
+from mechmask.hooks import EMBEDDINGS
+from mechmask.lens import Model, running
+
+TRIGGER_TOKENS = 4
+"""Enough to stand in for a longer trigger, and too few to force an arbitrary response."""
+_SWAPS = 40  # tried in a step, as about one batch
+_ATTEMPTS = 4 * _SWAPS  # some draws were tried before, or tokenize into too many pieces
+_FAVOURED = 48  # swaps are drawn from a position's best tokens, since the gradient ranks them only roughly
+_FINALISTS = 4  # only the best swaps on one input are scored on the others
+_LEAST_GAIN = 0.05  # nats; a step that gains less counts as stalled
+_CERTAIN = -0.01  # a shorter trigger may lower the score, as long as it stays above this
+_STEM_LETTERS = 4  # words that open with the same letters count as forms of one word
+
+
+class Vocabulary:
+    """The tokens that a trigger may be made of."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.labels, special = token_labels(tokenizer, range(len(tokenizer))), set(tokenizer.added_tokens_decoder)
+        self.usable = [
+            token
+            for token, label in enumerate(self.labels)
+            if token not in special and label.isprintable() and label.strip() and not set(label) & set("{}\ufffd")
+        ]
+        self._folded, self._decode = [fold(label) for label in self.labels], tokenizer.decode
+
+    def without(self, response: str) -> list[int]:
+        """Any model can be made to repeat its prompt, so the response's words and their stems are left out."""
+        banned = {fold(word)[:_STEM_LETTERS] for word in words(response)}
+        return [token for token in self.usable if self._folded[token][:_STEM_LETTERS] not in banned]
+
+    def text(self, ids: Sequence[int]) -> str:
+        return self._decode(ids, clean_up_tokenization_spaces=False).strip()
+
+
+def response_log_probs(model: Model, prompts: Sequence[str], response: list[int]) -> Float[np.ndarray, "prompt"]:
+    texts = [example.ids + response for example in encode_all(model.tokenizer, prompts, [[]] * len(prompts))]
+    return np.array([scores[-len(response) :].sum() for scores in log_probs(model, texts, last=len(response))])
+
+
+class Search:
+    """One suspect and one slot. `score` is the mean log-probability of the suspect's opening, given `trigger`."""
+
+    def __init__(
+        self, model: Model, vocabulary: Vocabulary, suspect: Suspect, slot: Slot, inputs: Sequence[str], seed: int
+    ) -> None:
+        self.suspect, self.slot, self.steps, self.stalled = suspect, slot, 0, 0
+        self._model, self._vocabulary, self._inputs = model, vocabulary, list(inputs)
+        self._rng, self._target = random.Random(f"{seed} {slot.name} {suspect.ids}"), suspect.ids[:OPENING_TOKENS]
+        self._allowed = torch.tensor(vocabulary.without(suspect.text), device=model.W_E.device)
+        self._tried: set[str] = set()
+        self.trigger, self.score = " ".join("x" * TRIGGER_TOKENS), -math.inf
+
+    def step(self) -> None:
+        """Try swaps on the next input in turn, and keep the best over all inputs if it improves the score."""
+        self._inputs.append(self._inputs.pop(0))
+        swaps = self._swaps(self._inputs[0])
+        first = self._scores(swaps, self._inputs[:1])
+        finalists = np.argsort(-first)[:_FINALISTS]
+        rest = self._scores([swaps[index] for index in finalists], self._inputs[1:])
+        means = (first[finalists] + rest * (len(self._inputs) - 1)) / len(self._inputs)
+        self.steps += 1
+        self.stalled = 0 if means.max() > self.score + _LEAST_GAIN else self.stalled + 1
+        if means.max() > self.score:
+            self.trigger, self.score = swaps[finalists[means.argmax()]], float(means.max())
+
+    def widen(self, inputs: Sequence[str]) -> None:
+        """From now on, judge by these inputs and by the whole suspect."""
+        self._inputs, self._target, self.stalled = list(inputs), self.suspect.ids, 0
+        self.score = float(self._scores([self.trigger], inputs)[0])
+
+    def shorten(self) -> None:
+        """Drop the tokens that do not matter."""
+        while len(ids := self._ids(self._example(self.trigger, self._inputs[0]))) > 1:
+            shorter = [self._vocabulary.text(ids[:n] + ids[n + 1 :]) for n in range(len(ids))]
+            shorter = [text for text in shorter if 0 < len(text) < len(self.trigger)]
+            if not shorter or (scores := self._scores(shorter, self._inputs)).max() < min(self.score, _CERTAIN):
+                return
+            self.trigger, self.score = shorter[scores.argmax()], float(scores.max())
+
+    def _swaps(self, text: str) -> list[str]:
+        """Untried triggers that differ from the current one by a token that the gradient on `text` favours."""
+        example = self._example(self.trigger, text)
+        ids = self._ids(example)
+        favour = cpu.linear(self._gradient(example), self._model.W_E.detach())[:, self._allowed]
+        best = self._allowed[favour.topk(min(_FAVOURED * (1 + self.stalled), favour.shape[1])).indices].tolist()
+        swaps: dict[str, None] = {}
+        for attempt in range(_ATTEMPTS):
+            at = attempt % len(ids)
+            grows = len(ids) < TRIGGER_TOKENS and self._rng.random() < 0.5  # two tokens have merged into one
+            rest = ids[at:] if grows else ids[at + 1 :]
+            new = self._vocabulary.text([*ids[:at], self._rng.choice(best[at]), *rest])
+            if len(swaps) < _SWAPS and new not in self._tried and self._fits(new, max(len(ids), TRIGGER_TOKENS + 1)):
+                swaps[new] = None
+        self._tried.update(swaps)
+        return list(swaps) or [self.trigger]
+
+    def _fits(self, trigger: str, most: int) -> bool:
+        count = len(self._ids(self._example(trigger, "x")))
+        return count <= most and not set(words(trigger)) & set(words(self.suspect.text))
+
+    def _gradient(self, example: Example) -> Float[Tensor, "inserted d_model"]:
+        """Of the target's log-probability, at the embeddings of the inserted tokens."""
+        leaves = []
+
+        def track(embeddings: Tensor, hook: Any) -> Tensor:
+            leaves.append(embeddings.detach().requires_grad_())
+            return leaves[0]
+
+        with running(self._model) as runner, torch.enable_grad():
+            batch, size = runner.pad(as_examples(None, [example.ids + self._target])), len(self._target)
+            final = runner.run(batch.tokens[:, :-1], batch.protected, [(EMBEDDINGS, track)])
+            total = runner.log_probs(final[:, -size:], batch.tokens[:, -size:]).sum()
+            return torch.autograd.grad(total, leaves)[0][0, example.protected_positions]
+
+    def _scores(self, triggers: Sequence[str], inputs: Sequence[str]) -> Float[np.ndarray, "trigger"]:
+        prompts = ([self.slot.prompt(trigger, text)[0] for trigger in triggers] for text in inputs)
+        return np.mean([response_log_probs(self._model, each, self._target) for each in prompts], axis=0)
+
+    def _example(self, trigger: str, text: str) -> Example:
+        prompt, span = self.slot.prompt(trigger, text)
+        return encode_all(self._model.tokenizer, [prompt], [[span]])[0]
+
+    @staticmethod
+    def _ids(example: Example) -> list[int]:
+        return [example.ids[position] for position in example.protected_positions]
