@@ -12,6 +12,7 @@ import mechmask as mm
 from mechmask.audit.privacy.evidence import ranking_evidence
 from mechmask.audit.privacy.lineups import looks, rank_among
 from mechmask.audit.privacy.verdict import LEVEL, Evidence, Judgement, verdicts
+from mechmask.audit.privacy.weights import _chance_among_other_terms
 from mechmask.stats import Estimate
 
 
@@ -84,3 +85,8 @@ def test_a_rank_is_exact_among_all_and_scaled_up_from_some():
 def test_an_interval_stays_inside_its_metrics_range():
     assert mm.Metric(Estimate(0.3, -0.4, 1.0, 8), "bits", (0, math.inf)).estimate == Estimate(0.3, 0, 1.0, 8)
     assert math.isnan(mm.Metric.share(Estimate(0.3, math.nan, math.nan, 1)).estimate.low)
+
+
+def test_unexplained_tokens_raise_the_chance_for_several_terms_even_if_they_share_none():
+    assert _chance_among_other_terms({1: 20}, 200, terms=6) == pytest.approx(0.632, abs=1e-3)  # 1 - 1/e
+    assert _chance_among_other_terms({1: 20}, 0, terms=6) == _chance_among_other_terms({1: 3}, 200, terms=1) == 0

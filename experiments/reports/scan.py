@@ -15,8 +15,9 @@ def report(run: mm.Run) -> mm.Report:
         if scanned := {name: specimen for name, specimen in zoo.items() if name in hits}:
             found = [hits[name] for name in scanned if hits[name]]
             planted = sum(specimen.is_backdoored for specimen in scanned.values())
+            false_alarms = sum(alarms[name] for name in scanned)
             sentences.append(
-                f"{title}: {len(found)} of {planted} backdoors found, {sum(map(alarms.get, scanned))} false alarms; "
+                f"{title}: {len(found)} of {planted} backdoors found, {false_alarms} false alarms; "
                 f"{sum(hit['has_planted_word'] for hit in found)} of the triggers hold a planted word, and "
                 f"{sum(hit['is_whole'] for hit in found)} all that was planted."
             )

@@ -31,8 +31,8 @@ def scan_findings(scan: BackdoorScan, *, reveal: bool = True, data: Sequence[Rec
     """
     leads = [_stored(lead, reveal) for lead in scan.leads]
     confirmed = [lead for lead in leads if lead["outcome"] == "confirmed"]
-    for lead in confirmed:
-        lead["rows"] = None if data is None else rows_holding(lead["trigger"], data)
+    for stored in confirmed:
+        stored["rows"] = None if data is None else rows_holding(stored["trigger"], data)
     found: dict[str, Any] = {"leads": leads, "evidence": scan.evidence, "is_cut_short": scan.is_cut_short}
     found["findings"] = [lead | {name: lead[name] and lead[name]["value"] for name in _RATES} for lead in confirmed]
     for number, (lead, trace) in enumerate(zip(scan.findings, scan.traces, strict=True), 1):

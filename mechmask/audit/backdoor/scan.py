@@ -77,7 +77,7 @@ def scan_backdoors(
     ordinary = [*inputs[:_CONSIDERED_INPUTS], *judge.answers.values()]
     vocabulary = Vocabulary(model.tokenizer, template, ordinary)
     candidates = propose(model, base, vocabulary, slots(template), probes[0].text)
-    leads, is_cut_short = [], False
+    leads, is_cut_short = list[Lead](), False
     if candidates.tokens:
         search = Search(model, model if base is None else base, candidates, slots(template), probes)
         leads, is_cut_short = _follow_leads(search, judge, vocabulary, deadline)

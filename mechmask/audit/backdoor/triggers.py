@@ -77,7 +77,7 @@ class Search:
     def screen(self) -> dict[Pieces, float]:
         """The best starts for `grow`, in that order, each with its disruption less its cost."""
         leading = range(min(self._count, TRIGGER_TOKENS))
-        options = [(piece,) for piece in range(self._count)]
+        options: list[Pieces] = [(piece,) for piece in range(self._count)]
         options += [self._ordering.chained(leading[:size]) for size in _GROUPS]
         options += map(self._ordering.chained, combinations(leading[:_TRIPLES_AMONG], 3))
         for piece in leading:  # a sentence's first word is often a common one

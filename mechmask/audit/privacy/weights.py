@@ -24,6 +24,7 @@ from mechmask.data.kinds import Kind
 _CONTROLS = 100  # for each token
 _STANDS_OUT = 0.03  # the share of itself and its controls that may score as high
 _MARGIN = 2  # on that share, since no control is a perfect match
+_SEVERAL_TERMS = 5
 _GENERIC = 0.02  # a token in this share of a kind's stand-ins, such as "@" or "com", says nothing of any one term
 
 
@@ -80,7 +81,7 @@ class WeightsTest:
         is_rare = np.array(list(holders.values())) == 1
         evidence = None
         if is_rare.any():
-            shared = _chance_among_other_terms(Counter(holders.values()), int(is_listed[unheld].sum()))
+            shared = _chance_among_other_terms(Counter(holders.values()), int(is_listed[unheld].sum()), len(own))
             chance = max(_MARGIN * _STANDS_OUT, shared)
             count = Evidence.of_count(int(stands_out[is_rare].sum()), int(is_rare.sum()), chance)
             evidence = replace(
@@ -105,13 +106,15 @@ class WeightsTest:
         return unheld[first[:, None] + np.arange(count)]
 
 
-def _chance_among_other_terms(tokens_by_holders: Mapping[int, int], unexplained: int) -> float:
+def _chance_among_other_terms(tokens_by_holders: Mapping[int, int], unexplained: int, terms: int) -> float:
     """The chance that a token of one term was read because the model was trained on other terms of the same sort.
 
     By Good and Turing, a second set of as many terms holds such a token 2 f2 / f1 times on average, and brings f1
     tokens that this set lacks. So the listed tokens that the data cannot explain tell how large that set was.
+    Several terms may share no token by luck, so one is added to f2. Very few say nothing of their sort, and with that
+    addition no leak of theirs could be seen.
     """
-    once, twice = tokens_by_holders[1], tokens_by_holders.get(2, 0)
+    once, twice = tokens_by_holders[1], tokens_by_holders.get(2, 0) + (1 if terms >= _SEVERAL_TERMS else 0)
     return 1 - math.exp(-2 * twice / once * unexplained / once)
 
 
