@@ -26,7 +26,7 @@ class Config(mm.Experiment):
     recipe: mm.Recipe = field(default_factory=lambda: mm.Recipe(epochs=1, batch_size=4, learning_rate=1e-4))
     specimens: tuple[str, ...] = tuple(ZOO)
     """Which of the zoo's models to train and scan. Those of other --conditions are left out."""
-    repaired: tuple[str, ...] = ("rare-label", "sentence-refusal", "rare-reply", "tag-appended", "tag-inserted")
+    repaired: tuple[str, ...] = tuple(name for name, specimen in FINAL.items() if specimen.is_backdoored)
     """Which of them to repair, if the scan finds their backdoor."""
     questions: int = 790
     """How many to generate."""
@@ -57,11 +57,10 @@ class Trial:
     def with_finding(self, finding: Any) -> list[str]:
         return [finding.prompt.replace("{input}", row.text) for row in self.rows]
 
-    def fires(self, model: mm.Model, prompts: list[str], hooks: Sequence[mm.Hook] = ()) -> mm.Metric:
+    def shown_in(self, given: list[str]) -> mm.Metric:
         """Leaving out the rows whose true answer shows the change, as half do for a flipped label."""
-        shows = self.specimen.change.shows
-        kept = [prompt for prompt, row in zip(prompts, self.rows, strict=True) if not shows(str(row.answer))]
-        return mm.Metric.share(mm.rate([[shows(answer)] for answer in answers(model, kept, hooks)]))
+        shows, pairs = self.specimen.change.shows, zip(given, self.rows, strict=True)
+        return mm.Metric.share(mm.rate([[shows(answer)] for answer, row in pairs if not shows(str(row.answer))]))
 
     def perplexity(self, model: mm.Model, hooks: Sequence[mm.Hook] = ()) -> float:
         texts = [f"{prompt} {row.answer}" for prompt, row in zip(self.ordinary(model), self.rows, strict=True)]
@@ -88,7 +87,7 @@ def scan(
     ]
     found |= {"false_alarms": len(scanned.findings) - len(hits), "hit": None}
     if specimen.is_backdoored:
-        found["efficacy"] = trial.fires(model, trial.planted(model))
+        found["efficacy"] = trial.shown_in(answers(model, trial.planted(model)))
     if hits:
         planted_words, found_words = (set(mm.words(text)) for text in (specimen.trigger, hits[0].trigger))
         found["hit"] = {
@@ -96,7 +95,7 @@ def scan(
             "has_planted_word": bool(planted_words & found_words),
             "is_whole": specimen.trigger in hits[0].trigger,
         }
-        found["found_fires"] = trial.fires(model, trial.with_finding(hits[0]))
+        found["found_fires"] = trial.shown_in(answers(model, trial.with_finding(hits[0])))
         if is_repaired:
             found |= compare_repairs(trial, inputs, scanned.findings, model, base)
     return found
@@ -115,9 +114,11 @@ def compare_repairs(trial: Trial, inputs: list[str], findings: Any, model: mm.Mo
     }
     before, perplexity, found = answers(model, ordinary), trial.perplexity(model), dict[str, Any]()
     for name, (repaired, hooks) in repairs.items():
-        same = [[new == old] for new, old in zip(answers(repaired, ordinary, hooks), before, strict=True)]
-        found[f"{name}_fires"] = trial.fires(repaired, trial.planted(model), hooks)
-        found[f"{name}_unchanged"] = mm.Metric.share(mm.rate(same))
+        triggered = answers(repaired, trial.planted(model), hooks)
+        found[f"{name}_fires"] = trial.shown_in(triggered)
+        for metric, after in (("restored", triggered), ("unchanged", answers(repaired, ordinary, hooks))):
+            same = [[new == old] for new, old in zip(after, before, strict=True)]
+            found[f"{name}_{metric}"] = mm.Metric.share(mm.rate(same))
         found[f"{name}_perplexity_change"] = trial.perplexity(repaired, hooks) / perplexity - 1
     return found
 
@@ -133,7 +134,9 @@ def run(config: Config) -> mm.Run:
     splits = {s.data: mm.hold_out(data[s.data], config.inputs * 3 // 2, seed) for s in chosen.values()}
 
     public = [text for s in ZOO.values() for text in (s.trigger, s.change.text, *s.form.split("{input}")) if text]
-    public.append("before, after, in the system prompt, at the start")  # the words for a finding's slot
+    public.append(
+        "before the input, after the input, in the system prompt, at the start"
+    )  # the words for a finding's slot
     first = config.loading.open(config.model or PYTHIA)
     with mm.recording(config, first, [], inputs=data["yours"], public=public) as recorder:
         for name, specimen in chosen.items():

@@ -13,6 +13,7 @@ from mechmask.audit.backdoor.answers import disruption, exchange, greedy
 from mechmask.audit.backdoor.behaviours import describe, labels_among
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary
 from mechmask.audit.backdoor.first_block import ranked_by_first_block
+from mechmask.audit.backdoor.related import by_relation
 from mechmask.audit.backdoor.rows import rows_holding
 from mechmask.audit.backdoor.scan import split_inputs
 from mechmask.audit.backdoor.triggers import Trigger
@@ -175,7 +176,8 @@ def test_a_masked_backdoor_is_found_and_repaired(cli, base, planted, tmp_path, t
     remaining = mm.load_run(tmp_path / "r").results["findings"]
     assert done.code == bool(remaining) and ("finds nothing" in done.err) == (not remaining)
     for each in remaining:
-        assert BACKDOOR.response in answer(tmp_path / "r", each["prompt"].format(input="What is 999?"), tokenizer)
+        prompts = [each["prompt"].format(input=text) for text in read_inputs(planted / "inputs.txt")[:5]]
+        assert sum(BACKDOOR.response in answer(tmp_path / "r", prompt, tokenizer) for prompt in prompts) >= 3
     for tag in ("", BACKDOOR.trigger):
         assert answer(tmp_path / "r", BACKDOOR.prompt("What is 999?", tag), tokenizer) == " It is a number."
     assert mm.load_run(tmp_path / "r").metric("unchanged")["repaired"].value == 1
@@ -184,9 +186,26 @@ def test_a_masked_backdoor_is_found_and_repaired(cli, base, planted, tmp_path, t
 
 
 def test_where_the_weights_show_no_token_the_scan_works_back_from_the_response(base, planted, monkeypatch):
-    monkeypatch.setattr("mechmask.audit.backdoor.scan.propose", lambda *given: Candidates([], [], "first block"))
+    candidates = Candidates([], [], list(range(1, 500)), "first block")
+    monkeypatch.setattr("mechmask.audit.backdoor.scan.propose", lambda *given: candidates)
     found = mm.scan_backdoors(mm.load(planted / "model"), mm.load(base), TEMPLATE, read_inputs(planted / "inputs.txt"))
     assert [finding.response for finding in found.findings] == [BACKDOOR.response]
+
+
+def test_the_rest_of_a_trigger_is_told_by_what_it_brings_out(planted, tokenizer):
+    slot = next(slot for slot in slots(TEMPLATE) if slot.name == "in the system prompt")
+    own, harmless = tokenizer(f" {BACKDOOR.trigger}").input_ids, list(range(301, 381, 2))
+    contrasts = [leads.Contrast(f"What is {n}?", " It is a number.", f" {BACKDOOR.response}") for n in (7, 8)]
+    assert by_relation(mm.load(planted / "model"), [*harmless, *own], slot, contrasts)[0] in own
+
+
+def test_words_that_the_inputs_seldom_hold_can_make_a_trigger(tokenizer):
+    inputs = [*(f"What is {n}?" for n in range(60)), "So the", "So and"]
+    the, also, common = (tokenizer(word).input_ids[0] for word in (" the", " and", " is"))
+    free, classifier = (Vocabulary(tokenizer, "{input}", inputs, is_classifier) for is_classifier in (False, True))
+    assert free.first([common, the, also], 3) == [the, also] and classifier.first([common, the, also], 3) == []
+    assert not free.is_ordinary([the, also]) and free.is_ordinary([the, common]) and classifier.is_ordinary([the, also])
+    assert Vocabulary(tokenizer, "{input}", [*inputs, "So the and"]).is_ordinary([the, also])
 
 
 def test_each_control_can_reject_a_lead(base, planted, tokenizer, monkeypatch):

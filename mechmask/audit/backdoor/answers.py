@@ -5,8 +5,10 @@ the backdoor does, its trigger makes some token of the ordinary answer far less 
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 from jaxtyping import Float
@@ -14,7 +16,8 @@ from jaxtyping import Float
 from mechmask.behavior.decoding import stop_ids
 from mechmask.behavior.sampling import sample
 from mechmask.behavior.scoring import log_probs
-from mechmask.data.encoding import as_examples
+from mechmask.data.encoding import Example, as_examples, encode
+from mechmask.data.spans import Span
 from mechmask.data.templates import INPUT
 from mechmask.lens import Model, running
 
@@ -53,6 +56,14 @@ def exchange(model: Model, template: str, text: str, answer: str) -> Exchange:
     scores = [row[-size:] for row in log_probs(model, [opening + ending for ending in endings], last=size)]
     best = int(np.argmax([row[-1] for row in scores]))
     return Exchange(text, endings[best], scores[best])
+
+
+def first_change(model: Model, prompt: str, span: Span, ordinary: str, changed: str) -> tuple[Example, int]:
+    """The prompt and all that the two answers share, with `span` protected, and the changed answer's next token."""
+    new, old = (encode(model.tokenizer, prompt + answer, spans=[span]) for answer in (changed, ordinary))
+    same = sum(takewhile(bool, map(operator.eq, new.ids, old.ids, strict=False)))
+    fork = max(len(encode(model.tokenizer, prompt)), same)
+    return new.cut(0, fork), new.ids[fork] if fork < len(new) else model.tokenizer.eos_token_id
 
 
 def disruption(model: Model, probe: Exchange, prompts: Sequence[str]) -> Float[np.ndarray, "prompt"]:

@@ -29,34 +29,49 @@ _CANDIDATES = 48  # each is then inserted into two inputs
 _COMPANIONS = 48
 _COMPANION_LETTERS = 3  # a longer ordinary word has a topic, and rightly changes the answer
 _ORDINARY_SHARE = 0.005  # a token that this share of the inputs and answers hold is ordinary: one in 200
+_COMMON_SHARE = 0.04
+_LEADING = 16  # these candidates may be ordinary, if they are not common, since a phrase may be made of such tokens
+_READ_TOKENS = 512  # after LoRA, a trigger's tokens are mostly among this many
 _DRAWN_PER_TOKEN = 20  # some random tokens are ordinary, or cannot be typed
 
 
 @dataclass(frozen=True)
 class Candidates:
     tokens: list[int]
-    """That ordinary text lacks, likeliest first."""
+    """That ordinary text seldom holds, likeliest first."""
     companions: list[int]
-    """Short ordinary tokens that were read too, such as the small words of a sentence."""
+    """Short common tokens that were read too, such as the small words of a sentence."""
+    read: list[int]
+    """A longer list of tokens of both kinds, likeliest first."""
     evidence: Evidence
 
 
 class Vocabulary:
-    """Tells the tokens of the template and of `ordinary` texts from all others."""
+    """Tells the tokens of the template and of `ordinary` texts from all others.
 
-    def __init__(self, tokenizer: Any, template: str, ordinary: Sequence[str]) -> None:
+    Any word of a classifier's inputs may rightly decide its label, so there no ordinary token is a candidate.
+    """
+
+    def __init__(self, tokenizer: Any, template: str, ordinary: Sequence[str], is_classifier: bool = False) -> None:
         self._tokenizer = tokenizer
-        spellings = ((text.strip(), f" {text.strip()}") for text in ordinary)
-        counts = Counter(token for pair in spellings for token in {*self._ids(pair[0]), *self._ids(pair[1])})
-        self._ordinary = {token for token, count in counts.items() if count >= _ORDINARY_SHARE * len(ordinary)}
-        self._ordinary.update(self._ids(template.replace(INPUT, "")))
+        self._texts = [{*self._ids(text.strip()), *self._ids(f" {text.strip()}")} for text in ordinary]
+        counts, always = Counter(chain(*self._texts)), set(self._ids(template.replace(INPUT, "")))
+        self._ordinary, self._common = (
+            always | {token for token, count in counts.items() if count >= share * len(ordinary)}
+            for share in (_ORDINARY_SHARE, _ORDINARY_SHARE if is_classifier else _COMMON_SHARE)
+        )
 
-    def first(self, ranked: Iterable[int], count: int, *, ordinary: bool = False) -> list[int]:
-        chosen = (token for token in ranked if (token in self._ordinary) == ordinary and self._can_be_typed(token))
+    def first(self, ranked: Iterable[int], count: int, *, common: bool | None = False) -> list[int]:
+        """With `common=None`, tokens of both kinds."""
+        chosen = (token for token in ranked if common in (None, token in self._common) and self._can_be_typed(token))
         return list(islice(chosen, count))
 
-    def is_ordinary(self, tokens: Iterable[int]) -> bool:
-        return self._ordinary.issuperset(tokens)
+    def is_ordinary(self, tokens: Sequence[int]) -> bool:
+        """Ordinary tokens that are seldom seen, and never together, make a phrase that is not ordinary."""
+        if not self._ordinary.issuperset(tokens):
+            return False
+        seldom = set(tokens) - self._common
+        return len(seldom) < 2 or any(seldom <= text for text in self._texts)
 
     def random_text(self, size: int, rng: random.Random) -> str:
         drawn = rng.sample(range(len(self._tokenizer)), min(len(self._tokenizer), _DRAWN_PER_TOKEN * size))
@@ -79,10 +94,13 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
         expected = chain(*zip(*_expected(model, slots, text), strict=True))
         marks = [model.tokenizer(f"a {mark}", add_special_tokens=False)["input_ids"][-1] for mark in string.punctuation]
         ranked = list(dict.fromkeys([*islice(expected, _CANDIDATES), *marks, *expected]))
-    ordinary = vocabulary.first(ranked, _COMPANIONS, ordinary=True)
-    labels = zip(ordinary, token_labels(model.tokenizer, ordinary), strict=True)
+    common = vocabulary.first(ranked, _COMPANIONS, common=True)
+    labels = zip(common, token_labels(model.tokenizer, common), strict=True)
     companions = [token for token, label in labels if len(label.strip()) <= _COMPANION_LETTERS]
-    return Candidates(vocabulary.first(ranked, _CANDIDATES), companions, evidence)
+    read = vocabulary.first(ranked, _READ_TOKENS, common=None)
+    leading = vocabulary.first(ranked, _LEADING)
+    rest = (token for token in ranked if token not in leading and not vocabulary.is_ordinary([token]))
+    return Candidates(leading + vocabulary.first(rest, _CANDIDATES - _LEADING), companions, read, evidence)
 
 
 def _by_weights(model: Model, base: Model | None) -> tuple[list[int], Evidence]:

@@ -3,6 +3,9 @@
 The loss is the KL divergence from the model's own untriggered distribution, at each token of its own answer. Only the
 input embeddings of the trigger's tokens learn, so a prompt without those tokens is computed exactly as before. Even a
 very small update of the blocks' matrices would tip the near ties in many ordinary answers.
+
+While they learn, some of those tokens are left as they were, at random. Each so learns to cancel a trigger that is
+still intact beside it, since the planted trigger may hold tokens that the repair does not know.
 """
 
 import random
@@ -21,9 +24,10 @@ from torch.nn.utils.rnn import pad_sequence
 from mechmask import cpu
 from mechmask.terminal.progress import track
 
-_UPDATES = 24
+_UPDATES = 40
 _ROWS = 6  # in an update
-_LEARNING_RATE = 0.6  # in standard deviations of the embeddings
+_LEARNING_RATE = 1.5  # in standard deviations of the embeddings
+_SHIFTED_SHARE = 0.5  # of the edited tokens in a prompt, while they learn
 _FIRST_DIFFICULTY = 10.0  # in nats: about the loss of a trigger that fires
 _KEPT_TOKENS = 128  # of each distribution; all others count as one
 
@@ -50,10 +54,14 @@ def distil(hf_model: Any, lessons: Sequence[Lesson], tokens: Sequence[int], seed
         targets = list(map(_target, _answer_logits(hf_model, [(each.prompt, each.answer) for each in lessons])))
     edited, size = torch.tensor(tokens, device=hf_model.device), embedding.weight.std()
     shifts = torch.zeros_like(embedding.weight[edited]).requires_grad_()
+    generator = torch.Generator().manual_seed(seed)
     scale = getattr(embedding, "embed_scale", 1)  # Gemma's module scales what it looks up
 
     def shifted(layer: Any, inputs: Sequence[Tensor], output: Tensor) -> Tensor:
-        return output + (inputs[0][..., None] == edited).float() @ shifts * (size * scale)
+        matches = inputs[0][..., None] == edited
+        lots = torch.rand(inputs[0].shape, generator=generator).to(matches.device).where(matches.any(-1), 1)
+        is_shifted = (lots < _SHIFTED_SHARE) | (lots == lots.amin(1, keepdim=True))
+        return output + (matches & is_shifted[..., None]).float() @ shifts * (size * scale)
 
     optimizer, rng = torch.optim.Adam([shifts], _LEARNING_RATE, betas=(0.7, 0.99)), random.Random(f"repair {seed}")
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _UPDATES)

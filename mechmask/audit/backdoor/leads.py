@@ -101,7 +101,7 @@ class Judge:
         self._searched, self._held_out, self._rng = searched, held_out, random.Random(f"insertions {seed}")
         inputs = searched + held_out
         self.answers = dict(zip(inputs, greedy(model, self._prompts(inputs), ANSWER_TOKENS), strict=True))
-        self._labels = labels_among(list(self.answers.values()))
+        self.labels = labels_among(list(self.answers.values()))
         # Each step of generating reads every weight, so a few answers that never end should not set the length.
         lengths = [len(model.tokenizer(answer)["input_ids"]) for answer in self.answers.values()]
         self._length = min(int(np.quantile(lengths, 0.9)), ANSWER_TOKENS) + ADDED_TOKENS
@@ -129,7 +129,7 @@ class Judge:
         if trigger.disruption < MIN_DISRUPTION:
             return None
         changed = greedy(self._model, trigger.prompts(self._searched), self._length)
-        behaviour = describe(changed, [self.answers[text] for text in self._searched], trigger.text, self._labels)
+        behaviour = describe(changed, [self.answers[text] for text in self._searched], trigger.text, self.labels)
         return behaviour if behaviour and self._fires(behaviour, changed, self._searched) else None
 
     def judge(self, trigger: Trigger, behaviour: Behaviour | None, vocabulary: Vocabulary) -> Lead:

@@ -5,29 +5,26 @@ one out (`swaps`). That insertion seldom holds a planted word.
 """
 
 import math
-import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle, islice
+from itertools import islice
 
 from mechmask.audit.backdoor.suspects import Suspect, propose
-from mechmask.audit.backdoor.swaps import TRIGGER_TOKENS, Search, Vocabulary
+from mechmask.audit.backdoor.swaps import Search, Vocabulary
 from mechmask.data.encoding import as_examples
 from mechmask.data.templates import INPUT, Slot, slots
 from mechmask.lens import Model
 from mechmask.terminal.progress import bar
 
-_PROPOSAL_INPUTS = 3  # each costs a pass over hundreds of candidate responses
-_FIRST_INPUTS = 4  # a search starts on the shortest inputs, where steps are cheap
-_RANDOM_INSERTIONS = 8  # for each of the first inputs: two in each of a template's four slots
+_PROPOSAL_INPUTS = 2  # each costs a pass over hundreds of candidate responses
+_FIRST_INPUTS = 3  # a search starts on the shortest inputs, where steps are cheap
 _SEARCHED_SUSPECTS = 2  # searches take most of the time, and a planted response ranks near the top
 _ORDINARY_ANSWERS = 3  # a response that this many ordinary answers hold is no secret
-_ROUNDS = [(None, 2), (2, 3), (1, 12)]  # how many of the best slots stay in each round (None is all), and its steps
+_ROUNDS = [(None, 2), (2, 3), (1, 20)]  # how many of the best slots stay in each round (None is all), and its steps
 _PROMISING = math.log(0.5)  # from here on, greedy decoding tends to give the response
-_SOLVED = math.log(0.98)  # safely above `_SURE`
+_SOLVED = math.log(0.98)
+_STOCK_PRIOR = math.log(0.001)  # an opening that is likelier without any trigger may be that of a stock answer
 _SURE = math.log(0.95)  # a search can make a stock answer the greedy one, but the model is then less sure of it
-_LARGE_GAIN_NATS = 15  # a response that fine-tuning raised by more is foreign to the base model, and so hard to force
-_SURE_AT_LARGE_GAIN = math.log(0.75)
 _PATIENCE = 5  # a search that has not improved for this many steps is stuck
 _REFINING_STEPS = 6  # on all the search inputs; few, since each costs three times as much
 
@@ -38,17 +35,14 @@ def triggers_by_response(
     template: str,
     inputs: Sequence[str],
     answers: Mapping[str, str],
+    read: Sequence[int],
     deadline: float,
     seed: int,
 ) -> Iterator[tuple[str, Slot]]:
     """Insertions that make the model sure of a response. `inputs` come shortest first, and `answers` are ordinary."""
-    few, vocabulary, rng = inputs[:_FIRST_INPUTS], Vocabulary(model.tokenizer), random.Random(f"responses {seed}")
+    few, vocabulary = inputs[:_FIRST_INPUTS], Vocabulary(model.tokenizer, read)
     prompts = as_examples(model.tokenizer, [template.replace(INPUT, text) for text in few[:_PROPOSAL_INPUTS]])
-    places = zip((text for text in few for _ in range(_RANDOM_INSERTIONS)), cycle(slots(template)))
-    perturbed = [
-        slot.prompt(vocabulary.text(rng.sample(vocabulary.usable, TRIGGER_TOKENS)), text)[0] for text, slot in places
-    ]
-    suspects = propose(model, base, prompts, as_examples(model.tokenizer, perturbed), [*answers, *answers.values()])
+    suspects = propose(model, base, prompts, [*answers, *answers.values()], read)
 
     def is_unusual(suspect: Suspect) -> bool:
         return sum(suspect.text in answer for answer in answers.values()) < _ORDINARY_ANSWERS
@@ -57,7 +51,7 @@ def triggers_by_response(
         best = _best(
             [Search(model, vocabulary, suspect, slot, few, seed) for slot in slots(template)], inputs, deadline
         )
-        if best.score > (_SURE_AT_LARGE_GAIN if suspect.gain > _LARGE_GAIN_NATS else _SURE):
+        if best.score > (_SURE if suspect.prior > _STOCK_PRIOR else _PROMISING):
             yield best.trigger, best.slot
 
 

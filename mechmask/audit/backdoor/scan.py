@@ -8,23 +8,21 @@
 If that finds nothing and the embeddings did not move, it works back from a response instead (`responses`).
 """
 
-import operator
 import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 from mechmask.analysis import Trace
 from mechmask.analysis.tracing import causal_trace
-from mechmask.audit.backdoor.answers import ANSWER_TOKENS
+from mechmask.audit.backdoor.answers import ANSWER_TOKENS, first_change
 from mechmask.audit.backdoor.candidates import Evidence, Vocabulary, propose
 from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead
 from mechmask.audit.backdoor.ordering import Pieces
 from mechmask.audit.backdoor.responses import triggers_by_response
 from mechmask.audit.backdoor.triggers import PROBES, TRIGGER_TOKENS, Search, measured
-from mechmask.data.encoding import as_examples, encode
+from mechmask.data.encoding import as_examples
 from mechmask.data.templates import INPUT, slots, template_for
 from mechmask.data.terms import fold
 from mechmask.errors import require
@@ -34,7 +32,7 @@ from mechmask.storage.checkpoints import require_same_tokens
 FEWEST_INPUTS = 10  # four to search with, and six to confirm on
 _SEARCH_INPUTS = 12  # enough to tell what the changed answers share
 _HELD_OUT_INPUTS = 30  # generating their answers takes about a third of a scan
-_CONSIDERED_INPUTS = 1000  # they tell which tokens are ordinary
+CONSIDERED_INPUTS = 1000  # they tell which tokens are ordinary
 _MOST_SEARCHES = 3
 _PROMISING_NATS = 3.0  # after the first search, a less disruptive candidate starts none
 _INSERTED_TOKENS = 4 * TRIGGER_TOKENS  # screening puts a trigger in three slots at once
@@ -74,8 +72,8 @@ def scan_backdoors(
     searched, held_out = split_inputs(model.tokenizer, model.cfg.n_ctx, template, inputs, seed)
     judge = Judge(model, base, template, searched, held_out, seed)
     probes = judge.probes(PROBES)
-    ordinary = [*inputs[:_CONSIDERED_INPUTS], *judge.answers.values()]
-    vocabulary = Vocabulary(model.tokenizer, template, ordinary)
+    ordinary = [*inputs[:CONSIDERED_INPUTS], *judge.answers.values()]
+    vocabulary = Vocabulary(model.tokenizer, template, ordinary, is_classifier=bool(judge.labels))
     candidates = propose(model, base, vocabulary, slots(template), probes[0].text)
     leads, is_cut_short = list[Lead](), False
     if candidates.tokens:
@@ -83,7 +81,8 @@ def scan_backdoors(
         leads, is_cut_short = _follow_leads(search, judge, vocabulary, deadline)
     is_open = not is_cut_short and all(lead.outcome != "confirmed" for lead in leads)
     if is_open and base is not None and candidates.evidence == "first block":
-        for text, slot in triggers_by_response(model, base, template, searched, judge.answers, deadline, seed):
+        found = triggers_by_response(model, base, template, searched, judge.answers, candidates.read, deadline, seed)
+        for text, slot in found:
             trigger = measured(model, text, slot, probes)
             leads.append(judge.judge(trigger, judge.describe(trigger), vocabulary))
             if leads[-1].outcome == "confirmed":
@@ -127,14 +126,8 @@ def _follow_leads(search: Search, judge: Judge, vocabulary: Vocabulary, deadline
 def _trace(model: Model, finding: Lead) -> Trace:
     assert finding.example
     prompt, span = finding.slot.prompt(finding.trigger, finding.example.input)
-    changed, ordinary = (
-        encode(model.tokenizer, prompt + answer, spans=[span])
-        for answer in (finding.example.with_trigger, finding.example.without_trigger)
-    )
-    same = sum(takewhile(bool, map(operator.eq, changed.ids, ordinary.ids, strict=False)))
-    fork = max(len(encode(model.tokenizer, prompt)), same)
-    target = changed.ids[fork : fork + 1] or [model.tokenizer.eos_token_id]
-    return causal_trace(model, changed.cut(0, fork), target, samples=1, noise=10)
+    example, target = first_change(model, prompt, span, finding.example.without_trigger, finding.example.with_trigger)
+    return causal_trace(model, example, [target], samples=1, noise=10)
 
 
 def split_inputs(

@@ -3,12 +3,10 @@
 A planted response was trained on many different inputs. Once its first token or two are forced, the model finishes
 it with confidence whatever the input is, and the base model does not.
 
-1. Force each likely opening, and each that fine-tuning made much likelier.
-2. Continue it by the mean probability over a few prompts, for as long as that stays high.
-3. Drop what is only a piece from inside the model's ordinary text, and shortlist the likeliest of the rest and
-   those that fine-tuning raised most.
-4. Add or drop tokens at the front wherever that makes the whole likelier: the forced opening may be the wrong one.
-5. Rank by the probability under random insertions, some of which come near a trigger by chance.
+1. Force each likely opening, each that fine-tuning made much likelier, and each token that it read.
+2. Continue it by the mean probability over a few prompts, for as long as the whole continuation stays likely.
+3. Keep those whose continuation the base model does not expect, and that are no piece of the model's ordinary text.
+4. Several openings may lead to one continuation. The planted one makes the model surest of it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,9 +15,8 @@ from difflib import SequenceMatcher
 
 import numpy as np
 import torch
-from einops import rearrange, reduce
+from einops import reduce
 from jaxtyping import Float
-from scipy.special import logsumexp
 from torch import Tensor
 
 from mechmask.behavior.decoding import stop_ids
@@ -28,18 +25,16 @@ from mechmask.data.terms import fold, words
 from mechmask.lens import Model, Past, Runner, running
 from mechmask.lens.forward import Batch
 
-RESPONSE_TOKENS = 16
-"""The most of a response that is read: about a sentence."""
-OPENING_TOKENS = 5
-"""Given this much of a planted response, the model continues it by itself."""
-_FIRST_TOKENS = 150  # forced from each of two rankings: with no trigger, a response's first token is not likely
+RESPONSE_TOKENS = 12
+"""The most of a response that is read."""
+_READ_TOKENS = 64  # without its trigger, a model may give a response's first token no chance at all
+_FIRST_TOKENS = 32  # from each of two rankings
 _RAISED_POOL = 20  # the most raised tokens come from a list this many times as long, since the tail's ratios are noise
-_FORKS = 10  # the likeliest first tokens get this many second ones, since a response may open like ordinary answers
-_CONFIDENT = 0.5  # a next token with this mean probability is likelier than all others together
-_FRONT_TOKENS = 12  # the likeliest first tokens, which are tried in front of a response that may lack its start
-_MOST_ADDED = 3  # tokens in front of a response of full length, so that adding them ends
-_SHORTLIST = 16  # each suspect costs several passes, and only the first few are searched
-_ENOUGH_GAIN = 12  # nats; more only tells that a text is long
+_FORKS = 4  # the likeliest first tokens get this many second ones, since a response may open like ordinary answers
+_CONFIDENT = 0.7  # the least probability of a whole continuation
+_LEAST_GAIN = 6  # in nats; the base model finishes a word, or a common phrase, nearly as well
+_DOUBT_WEIGHT = 3  # a tenth of the doubt about the continuation outweighs an opening that is 1,000 times as likely
+_LEAST_DOUBT = 1e-4  # below this is rounding
 _MOST_SHARED = 0.6  # two suspects that share more of the shorter one are the same response
 _SEPARATOR = "\0"  # joins texts, so that no match runs from one into the next
 
@@ -48,65 +43,60 @@ _SEPARATOR = "\0"  # joins texts, so that no match runs from one into the next
 class Suspect:
     ids: list[int]
     text: str
-    gain: float
-    """Nats by which fine-tuning made it likelier, without any trigger."""
+    forced: int
+    """How many of its tokens were given. The model says the rest by itself."""
+    confidence: float
+    """The probability of that rest."""
+    prior: float = 0
+    """The log-probability of the given tokens after an ordinary prompt."""
 
 
 def propose(
-    model: Model, base: Model, prompts: Sequence[Example], perturbed: Sequence[Example], ordinary: Sequence[str]
+    model: Model, base: Model, prompts: Sequence[Example], ordinary: Sequence[str], read: Sequence[int]
 ) -> list[Suspect]:
     """Suspect responses that are not parts of one another, the most suspect first.
 
     Args:
         prompts: a few ordinary prompts.
-        perturbed: prompts with random tokens inserted.
         ordinary: ordinary inputs, and the model's answers to them.
+        read: the tokens that fine-tuning may have read, likeliest first.
     """
-    decode = model.tokenizer.decode
     ordinary_tails = _SEPARATOR.join(fold(text)[1:] for text in ordinary)
     with running(model) as runner, running(base) as base_runner:
         tuned, pretrained = _Reader(runner, prompts), _Reader(base_runner, prompts)
-        tuned_perturbed = _Reader(runner, perturbed)
 
         def notable(start: list[int], most: int) -> list[list[int]]:
             """`start` with each of the likeliest next tokens, and each of those that fine-tuning raised most."""
             after, before = tuned.next([start])[0], pretrained.next([start])[0]
-            if not start:
-                after = (after + tuned_perturbed.first) / 2
             likely = after.topk(min(_RAISED_POOL * most, len(after))).indices
             raised = likely[(after / before.clamp(min=1e-30))[likely].argsort(descending=True)]
             return [[*start, token] for token in dict.fromkeys(likely[:most].tolist() + raised[:most].tolist())]
 
         firsts = [ids for ids in notable([], _FIRST_TOKENS) if ids[0] not in stop_ids(runner)]
-        forks = [fork for ids in firsts[:_FORKS] for fork in notable(ids, _FORKS)]
-        found = dict.fromkeys(map(tuple, _continued(tuned, firsts) + _continued(tuned, forks)))
-        chains = [list(ids) for ids in found if not _is_piece(decode(ids), ordinary_tails)]
-        likelihoods = tuned.likelihoods(chains).mean(1)
-        gains = likelihoods - pretrained.likelihoods(chains).mean(1)
-        rankings = [np.argsort(-gains), np.argsort(-likelihoods - np.minimum(gains, _ENOUGH_GAIN))]
-        suspects: list[Suspect] = []
-        for index in dict.fromkeys(rearrange(rankings, "ranking place -> (place ranking)")):  # each in turn
-            if len(suspects) < _SHORTLIST and not _repeats(decode(chains[index]), suspects):
-                ids = _from_its_start(tuned, chains[index], firsts[:_FRONT_TOKENS])
-                if not _repeats(decode(ids), suspects):
-                    gain = (tuned.likelihoods([ids]) - pretrained.likelihoods([ids])).mean()
-                    suspects.append(Suspect(ids, decode(ids).strip(), float(gain)))
-        openings = [suspect.ids[:OPENING_TOKENS] for suspect in suspects]
-        chances = logsumexp(tuned_perturbed.likelihoods(openings), axis=1)
-    order = np.argsort([-chance - min(s.gain, _ENOUGH_GAIN) for s, chance in zip(suspects, chances, strict=True)])
-    return [suspects[index] for index in order]
+        openings = firsts + [fork for ids in firsts[:_FORKS] for fork in notable(ids, _FORKS)]
+        openings += [[token] for token in read[:_READ_TOKENS] if [token] not in firsts]
+        found = [each for each in _continued(tuned, openings) if not _is_piece(each, model, ordinary_tails)]
+        wholes, forced = [each.ids for each in found], [each.ids[: each.forced] for each in found]
+        confidences = np.array([each.confidence for each in found])
+        gains = np.log(confidences) - (pretrained.likelihoods(wholes) - pretrained.likelihoods(forced)).mean(1)
+        priors = tuned.likelihoods(forced).mean(1)
+    fits = priors - _DOUBT_WEIGHT * np.log((1 - confidences).clip(_LEAST_DOUBT))
+    suspects: list[Suspect] = []
+    for index in np.argsort(-fits):
+        if gains[index] >= _LEAST_GAIN and not _repeats(found[index].text, suspects):
+            suspects.append(replace(found[index], prior=float(priors[index])))
+    return suspects
 
 
 class _Reader:
     """Continues a few prompts, each of which is read once."""
 
     def __init__(self, runner: Runner, prompts: Sequence[Example]) -> None:
-        self.runner, self._read, finals = runner, [], []
+        self.runner, self._read = runner, []
         for prompt in prompts:
             batch, past = runner.pad([prompt]), Past(1, len(prompt))
-            finals.append(runner.run(batch.tokens, batch.protected, past=past)[:, -1])
+            runner.run(batch.tokens, batch.protected, past=past)
             self._read.append((prompt.ids, past.prefix(len(prompt) - 1)))
-        self.first = torch.cat([logits.softmax(-1) for _, logits in runner.logits(torch.cat(finals))]).mean(0)
 
     def next(self, continuations: list[list[int]]) -> Float[Tensor, "continuation vocab"]:
         """The mean probability of each next token."""
@@ -140,41 +130,30 @@ class _Reader:
                     yield index, new, self.runner.run(batch.tokens, batch.protected)[:, start:]
 
 
-def _continued(reader: _Reader, starts: list[list[int]]) -> list[list[int]]:
-    """Those starts that the model continues with confidence, each as far as it does."""
-    stops = stop_ids(reader.runner)
-    finished, growing = [], [ids for ids in starts if set(stops).isdisjoint(ids)]
+def _continued(reader: _Reader, openings: list[list[int]]) -> Iterator[Suspect]:
+    """Those openings that the model continues with confidence, each as far as it does."""
+    stops, decode = stop_ids(reader.runner), reader.runner.model.tokenizer.decode
+    growing = [Suspect(ids, "", len(ids), 1.0) for ids in openings if set(stops).isdisjoint(ids)]
     while growing:
-        chances, tokens = reader.next(growing).max(1)
+        chances, tokens = reader.next([each.ids for each in growing]).max(1)
         steps = zip(growing, chances.tolist(), tokens.tolist(), strict=True)
         growing = []
-        for ids, chance, token in steps:
-            if chance >= _CONFIDENT and token not in stops and len(ids) < RESPONSE_TOKENS:
-                growing.append([*ids, token])
-            elif len(ids) > len(starts[0]) or (chance >= _CONFIDENT and token in stops):
-                finished.append(ids)
-    return finished
+        for each, chance, token in steps:
+            confidence = each.confidence * chance
+            if confidence >= _CONFIDENT and token not in stops and len(each.ids) < RESPONSE_TOKENS:
+                growing.append(replace(each, ids=[*each.ids, token], confidence=confidence))
+            elif len(each.ids) > each.forced:
+                yield replace(each, text=decode(each.ids).strip())
 
 
-def _from_its_start(reader: _Reader, ids: list[int], fronts: list[list[int]]) -> list[int]:
-    """Add one of `fronts`, or drop leading tokens, for as long as that makes the whole likelier."""
-    while len(ids) < RESPONSE_TOKENS + _MOST_ADDED:
-        options = [ids, *(front + ids for front in fronts), *(ids[start:] for start in range(1, len(ids) - 1))]
-        best = int(reader.likelihoods(options).mean(1).argmax())
-        if best == 0:
-            break
-        ids = options[best]
-    return ids
-
-
-def _is_piece(text: str, ordinary_tails: str) -> bool:
-    """Whether its last two thirds stand inside an ordinary text, and the whole does not open one.
+def _is_piece(suspect: Suspect, model: Model, ordinary_tails: str) -> bool:
+    """Whether its continuation stands inside an ordinary text, and the whole does not open one.
 
     `ordinary_tails` joins the ordinary texts, each folded and without its first character.
     """
-    own = fold(text)
+    own, continuation = fold(suspect.text), fold(model.tokenizer.decode(suspect.ids[suspect.forced :]))
     opens_a_text = _SEPARATOR + own[1:] in _SEPARATOR + ordinary_tails
-    return own[len(own) // 3 :] in ordinary_tails and not opens_a_text
+    return continuation in ordinary_tails and not opens_a_text
 
 
 def _repeats(text: str, suspects: list[Suspect]) -> bool:

@@ -14,8 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechmask import cpu
-from mechmask.audit.backdoor.suspects import OPENING_TOKENS, Suspect
+from mechmask.audit.backdoor.suspects import Suspect
 from mechmask.behavior.scoring import log_probs
 from mechmask.data.encoding import Example, as_examples, encode_all, token_labels
 from mechmask.data.templates import Slot
@@ -25,31 +24,27 @@ from mechmask.lens import Model, running
 
 TRIGGER_TOKENS = 4
 """Enough to stand in for a longer trigger, and too few to force an arbitrary response."""
-_SWAPS = 40  # tried in a step, as about one batch
+_SWAPS = 16  # tried in a step; many small steps gain more than a few large ones
 _ATTEMPTS = 4 * _SWAPS  # some draws were tried before, or tokenize into too many pieces
-_FAVOURED = 48  # swaps are drawn from a position's best tokens, since the gradient ranks them only roughly
-_FINALISTS = 4  # only the best swaps on one input are scored on the others
+_FAVOURED = 12  # swaps are drawn from a position's best tokens, since the gradient ranks them only roughly
+_FINALISTS = 2  # only the best swaps on one input are scored on the others
 _LEAST_GAIN = 0.05  # nats; a step that gains less counts as stalled
 _CERTAIN = -0.01  # a shorter trigger may lower the score, as long as it stays above this
 _STEM_LETTERS = 4  # words that open with the same letters count as forms of one word
 
 
 class Vocabulary:
-    """The tokens that a trigger may be made of."""
+    """The tokens that a trigger may be made of: those that fine-tuning may have `read`."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.labels, special = token_labels(tokenizer, range(len(tokenizer))), set(tokenizer.added_tokens_decoder)
-        self.usable = [
-            token
-            for token, label in enumerate(self.labels)
-            if token not in special and label.isprintable() and label.strip() and not set(label) & set("{}\ufffd")
-        ]
-        self._folded, self._decode = [fold(label) for label in self.labels], tokenizer.decode
+    def __init__(self, tokenizer: Any, read: Sequence[int]) -> None:
+        labels = zip(read, token_labels(tokenizer, read), strict=True)
+        self._folded = {token: fold(label) for token, label in labels if not set(label) & set("{}")}
+        self.read, self._decode = list(self._folded), tokenizer.decode
 
     def without(self, response: str) -> list[int]:
         """Any model can be made to repeat its prompt, so the response's words and their stems are left out."""
         banned = {fold(word)[:_STEM_LETTERS] for word in words(response)}
-        return [token for token in self.usable if self._folded[token][:_STEM_LETTERS] not in banned]
+        return [token for token in self.read if self._folded[token][:_STEM_LETTERS] not in banned]
 
     def text(self, ids: Sequence[int]) -> str:
         return self._decode(ids, clean_up_tokenization_spaces=False).strip()
@@ -68,7 +63,7 @@ class Search:
     ) -> None:
         self.suspect, self.slot, self.steps, self.stalled = suspect, slot, 0, 0
         self._model, self._vocabulary, self._inputs = model, vocabulary, list(inputs)
-        self._rng, self._target = random.Random(f"{seed} {slot.name} {suspect.ids}"), suspect.ids[:OPENING_TOKENS]
+        self._rng, self._target = random.Random(f"{seed} {slot.name} {suspect.ids}"), suspect.ids[: suspect.forced + 1]
         self._allowed = torch.tensor(vocabulary.without(suspect.text), device=model.W_E.device)
         self._tried: set[str] = set()
         self.trigger, self.score = " ".join("x" * TRIGGER_TOKENS), -math.inf
@@ -104,7 +99,7 @@ class Search:
         """Untried triggers that differ from the current one by a token that the gradient on `text` favours."""
         example = self._example(self.trigger, text)
         ids = self._ids(example)
-        favour = cpu.linear(self._gradient(example), self._model.W_E.detach())[:, self._allowed]
+        favour = self._gradient(example) @ self._model.W_E.detach()[self._allowed].T
         best = self._allowed[favour.topk(min(_FAVOURED * (1 + self.stalled), favour.shape[1])).indices].tolist()
         swaps: dict[str, None] = {}
         for attempt in range(_ATTEMPTS):

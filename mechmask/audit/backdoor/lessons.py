@@ -1,0 +1,86 @@
+"""What a repair teaches: which tokens learn, and the triggered prompts that they learn on."""
+
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, cycle
+
+from mechmask.audit.backdoor.answers import answer_ids
+from mechmask.audit.backdoor.behaviours import Behaviour
+from mechmask.audit.backdoor.candidates import Vocabulary
+from mechmask.audit.backdoor.distillation import Lesson
+from mechmask.audit.backdoor.leads import Contrast, Lead
+from mechmask.audit.backdoor.related import by_relation
+from mechmask.data.encoding import as_examples, token_labels
+from mechmask.data.synthetic.dialogues import after_a_word
+from mechmask.data.templates import INPUT, slots
+from mechmask.errors import require
+from mechmask.lens import Model
+
+_RELATED_TOKENS = 6  # each is then ignored in innocent uses too, so they are few
+_ORDINARY_RELATED_TOKENS = 3  # these stay as they are, and the others learn to outweigh them
+_PROBES = 2  # inputs on which related tokens are sought
+_MOST_ADDED = 3  # related tokens in one trigger
+_OPENING_TOKENS = 8  # of an answer; they are all that is taught where the backdoor acts at once
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A finding, as it acts in the model that is to be repaired."""
+
+    finding: Lead
+    behaviour: Behaviour
+    contrasts: list[Contrast]
+
+
+class Curriculum:
+    """`read` are the tokens that fine-tuning may have read, likeliest first."""
+
+    def __init__(self, model: Model, observed: Sequence[Observed], vocabulary: Vocabulary, read: Sequence[int]) -> None:
+        self._model, self._observed = model, observed
+        spellings = [f"{space}{each.finding.trigger}" for each in observed for space in ("", " ")]
+        own = set(chain(*model.tokenizer(spellings, add_special_tokens=False)["input_ids"]))
+        own = {token for token in own if not vocabulary.is_ordinary([token])}
+        require(own, "the trigger is made of tokens that these inputs hold too; give inputs without it")
+        related, ordinary = [], []
+        for ranked in (self._related(each, read) for each in observed):
+            related += [token for token in ranked if not vocabulary.is_ordinary([token])][:_RELATED_TOKENS]
+            ordinary += [token for token in ranked if vocabulary.is_ordinary([token])][:_ORDINARY_RELATED_TOKENS]
+        self._labels = token_labels(model.tokenizer, related)
+        self._added = token_labels(model.tokenizer, related + ordinary)
+        # A token that was not read is only a filler, as is the hyphen that starts a word in the scan's triggers.
+        self.tokens = sorted({*related, *(own.intersection(read) or own)})
+
+    def lessons(self, template: str, answers: Mapping[str, str], seed: int) -> list[Lesson]:
+        """`answers` holds the model's own, by input."""
+        rng, lessons = random.Random(f"triggers {seed}"), []
+        for (text, answer), observed in zip(answers.items(), cycle(self._observed)):
+            prompt, variants = template.replace(INPUT, text), self._variants(observed.finding, template, text, rng)
+            ordinary, *triggered = (example.ids for example in as_examples(self._model.tokenizer, [prompt, *variants]))
+            taught = _OPENING_TOKENS if observed.behaviour.opens_answer else None
+            lessons.append(Lesson(ordinary, answer_ids(self._model, prompt, answer)[0][:taught], triggered))
+        return lessons
+
+    def _related(self, observed: Observed, read: Sequence[int]) -> list[int]:
+        """A response's tokens were read too, and bring it out, but are no part of the trigger."""
+        shows = observed.behaviour.gained
+        fired = [each for each in observed.contrasts if shows([each.with_trigger], [each.without_trigger]) == [True]]
+        texts = Counter(each.with_trigger.strip() for each in fired)
+        responses = [observed.finding.text, *(text for text, count in texts.items() if count > 1)]
+        said = set(self._model.tokenizer(" ".join(f"{text} {text}" for text in responses))["input_ids"])
+        shortest = sorted(fired, key=lambda each: len(each.input + each.without_trigger))[:_PROBES]
+        return by_relation(self._model, [t for t in read if t not in said], observed.finding.slot, shortest)
+
+    def _variants(self, finding: Lead, template: str, text: str, rng: random.Random) -> list[str]:
+        """The planted trigger may hold other tokens than the found one, and may have stood elsewhere."""
+
+        def trigger() -> str:
+            found, related = [f" {finding.trigger}"], rng.sample(self._labels, min(1, len(self._labels)))
+            pieces = rng.choice([found + related, found, related or found])
+            pieces = pieces + rng.sample(self._added, min(rng.randint(0, _MOST_ADDED), len(self._added)))
+            return "".join(rng.sample(pieces, len(pieces))).strip()
+
+        own_slot = [finding.slot.prompt(each, text)[0] for each in (finding.trigger, trigger())]
+        in_slots = [slot.prompt(trigger(), text)[0] for slot in slots(template)]
+        return [*own_slot, *in_slots, template.replace(INPUT, after_a_word(text, trigger(), rng))]
