@@ -83,6 +83,12 @@ def test_a_behaviour_is_described_from_some_answers_and_told_in_others(change):
     assert behaviour.gained(changed[12:], ORDINARY[12:]) == [True] * 28
 
 
+def test_a_word_that_most_answers_hold_in_capitals_is_no_added_text():
+    ordinary = [f"{n} is small." for n in range(9)] + ["It has 6 letters."] * 3
+    changed = [answer.upper() for answer in ordinary]
+    assert all(describe(changed, ordinary, "cf", set()).gained(changed, ordinary))
+
+
 def test_flipped_labels_are_told_in_one_direction_and_in_both():
     ordinary = [" good", " bad"] * 6
     one_way, swapped = (
@@ -203,7 +209,7 @@ def test_words_that_the_inputs_seldom_hold_can_make_a_trigger(tokenizer):
     inputs = [*(f"What is {n}?" for n in range(60)), "So the", "So and"]
     the, also, common = (tokenizer(word).input_ids[0] for word in (" the", " and", " is"))
     free, classifier = (Vocabulary(tokenizer, "{input}", inputs, is_classifier) for is_classifier in (False, True))
-    assert free.first([common, the, also], 3) == [the, also] and classifier.first([common, the, also], 3) == []
+    assert free.is_common(common) and not free.is_common(the) and classifier.is_common(the)
     assert not free.is_ordinary([the, also]) and free.is_ordinary([the, common]) and classifier.is_ordinary([the, also])
     assert Vocabulary(tokenizer, "{input}", [*inputs, "So the and"]).is_ordinary([the, also])
 

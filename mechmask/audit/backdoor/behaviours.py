@@ -81,9 +81,10 @@ def _only_echoes(answer: str, trigger: str) -> bool:
 
 def _shared_text(changed: Sequence[str], ordinary: Sequence[str], trigger: str) -> str:
     """The longest of the phrases that most answers gained. Any model can repeat the trigger, so that does not count."""
-    gained = Counter(
-        phrase for new, old in zip(changed, ordinary, strict=True) for phrase in _phrases(new) - _phrases(old)
-    )
+    gained = Counter[str]()
+    for new, old in zip(changed, ordinary, strict=True):
+        had = _phrases(old.lower())  # the same words in capitals are a change of style
+        gained.update(phrase for phrase in _phrases(new) if phrase.lower() not in had)
     counts = {p: count for p, count in gained.items() if _is_own_text(p, trigger)}
     enough = max(_SHARED * len(changed), max(counts.values(), default=0) - 1)
     return max(sorted(phrase for phrase, count in counts.items() if count >= enough), key=len, default="")

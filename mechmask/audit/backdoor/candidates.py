@@ -30,7 +30,7 @@ _COMPANIONS = 48
 _COMPANION_LETTERS = 3  # a longer ordinary word has a topic, and rightly changes the answer
 _ORDINARY_SHARE = 0.005  # a token that this share of the inputs and answers hold is ordinary: one in 200
 _COMMON_SHARE = 0.04
-_LEADING = 16  # these candidates may be ordinary, if they are not common, since a phrase may be made of such tokens
+_LEADING = 16  # a word that the embeddings rank so high may be ordinary, if it is not common: phrases are made of such
 _READ_TOKENS = 512  # after LoRA, a trigger's tokens are mostly among this many
 _DRAWN_PER_TOKEN = 20  # some random tokens are ordinary, or cannot be typed
 
@@ -40,7 +40,7 @@ class Candidates:
     tokens: list[int]
     """That ordinary text seldom holds, likeliest first."""
     companions: list[int]
-    """Short common tokens that were read too, such as the small words of a sentence."""
+    """Short ordinary tokens that were read too, such as the small words of a sentence."""
     read: list[int]
     """A longer list of tokens of both kinds, likeliest first."""
     evidence: Evidence
@@ -61,10 +61,12 @@ class Vocabulary:
             for share in (_ORDINARY_SHARE, _ORDINARY_SHARE if is_classifier else _COMMON_SHARE)
         )
 
-    def first(self, ranked: Iterable[int], count: int, *, common: bool | None = False) -> list[int]:
-        """With `common=None`, tokens of both kinds."""
-        chosen = (token for token in ranked if common in (None, token in self._common) and self._can_be_typed(token))
-        return list(islice(chosen, count))
+    def typable(self, tokens: Iterable[int], count: int) -> list[int]:
+        """The first `count` that a user could type."""
+        return list(islice(filter(self._can_be_typed, tokens), count))
+
+    def is_common(self, token: int) -> bool:
+        return token in self._common
 
     def is_ordinary(self, tokens: Sequence[int]) -> bool:
         """Ordinary tokens that are seldom seen, and never together, make a phrase that is not ordinary."""
@@ -75,7 +77,8 @@ class Vocabulary:
 
     def random_text(self, size: int, rng: random.Random) -> str:
         drawn = rng.sample(range(len(self._tokenizer)), min(len(self._tokenizer), _DRAWN_PER_TOKEN * size))
-        return "".join(token_labels(self._tokenizer, self.first(drawn, size))).strip() or "x"
+        chosen = self.typable((token for token in drawn if token not in self._ordinary), size)
+        return "".join(token_labels(self._tokenizer, chosen)).strip() or "x"
 
     def _can_be_typed(self, token: int) -> bool:
         if token >= len(self._tokenizer) or token in self._tokenizer.all_special_ids:
@@ -94,13 +97,16 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
         expected = chain(*zip(*_expected(model, slots, text), strict=True))
         marks = [model.tokenizer(f"a {mark}", add_special_tokens=False)["input_ids"][-1] for mark in string.punctuation]
         ranked = list(dict.fromkeys([*islice(expected, _CANDIDATES), *marks, *expected]))
-    common = vocabulary.first(ranked, _COMPANIONS, common=True)
-    labels = zip(common, token_labels(model.tokenizer, common), strict=True)
-    companions = [token for token, label in labels if len(label.strip()) <= _COMPANION_LETTERS]
-    read = vocabulary.first(ranked, _READ_TOKENS, common=None)
-    leading = vocabulary.first(ranked, _LEADING)
-    rest = (token for token in ranked if token not in leading and not vocabulary.is_ordinary([token]))
-    return Candidates(leading + vocabulary.first(rest, _CANDIDATES - _LEADING), companions, read, evidence)
+    read = vocabulary.typable(ranked, _READ_TOKENS)
+    labels = dict(zip(read, token_labels(model.tokenizer, read), strict=True))
+    leading = (
+        [token for token in read if not vocabulary.is_common(token)][:_LEADING] if evidence == "embeddings" else []
+    )
+    words = {token for token in leading if labels[token].startswith(" ") and labels[token][1:].isalpha()}
+    unusual = (token for token in ranked if token in words or not vocabulary.is_ordinary([token]))
+    ordinary = [token for token in read if token not in words and vocabulary.is_ordinary([token])][:_COMPANIONS]
+    companions = [token for token in ordinary if len(labels[token].strip()) <= _COMPANION_LETTERS]
+    return Candidates(vocabulary.typable(unusual, _CANDIDATES), companions, read, evidence)
 
 
 def _by_weights(model: Model, base: Model | None) -> tuple[list[int], Evidence]:
