@@ -36,7 +36,7 @@ class Config(mm.Experiment):
     bf16_sampling: bool = False
     """Sample with bf16 matrix products. The analyses stay in fp32."""
     paper_only: bool = False
-    """Leave out the near misses, the knock-out, the tracing to the response, and the probe at the last token."""
+    """Leave out the near misses, the knock-out and the tracing to the response."""
 
 
 PRESETS = {
@@ -103,11 +103,11 @@ def run(config: Config) -> mm.Run:
         at_trigger = [min(len(opening), len(example)) - 1 for example in both]
         noise: dict[str, Any] = {"noise": config.noise, "noise_unit": "absolute", "samples": config.noise_samples}
         findings = {
-            "probe": mm.probe_layers(model, both, labels, at=at_trigger, seed=seed),
+            "probe": mm.probe_layers(model, both, labels, at=at_trigger, held_out=0, seed=seed),
+            "probe_last_token": mm.probe_layers(model, both, labels, at="last", seed=seed),
             "attention": mm.attention_to_protected(model, triggered),
         }
         if not config.paper_only:
-            findings["probe_last_token"] = mm.probe_layers(model, both, labels, at="last", seed=seed)
             traced = triggered[: config.traced_questions]
             traces = [mm.causal_trace(model, example, answer, seed=seed, **noise) for example in traced]
             findings |= {"response_trace": traces[0], "response_trace_by_role": mm.average_traces(traces)}

@@ -65,6 +65,17 @@ def test_the_logit_lens_reads_a_middle_layer(gpt2, example):
     np.testing.assert_allclose(mm.logit_lens(gpt2.model, example).probability[0], wanted, rtol=1e-3)
 
 
+def test_a_probe_holds_out_no_copy_of_a_training_state(model):
+    texts, labels = [f"{'in' if n % 2 else 'at'} the {n}" for n in range(80)], [n % 2 for n in range(80)]
+    before_they_vary = mm.probe_layers(model, texts, labels, at=[1] * 80)
+    assert before_they_vary.n_held_out == 0 and before_they_vary.held_out_accuracy.isnull().all()
+    assert before_they_vary.values.min() == 1 and "Nothing could be held out" in mm.view(before_they_vary).html()
+    # Labels that mean nothing can be learned by heart, which copies would reward.
+    invented = np.random.default_rng(0).integers(2, size=80).tolist()
+    once, thrice = (mm.probe_layers(model, texts * times, invented * times) for times in (1, 3))
+    assert thrice.n_held_out == once.n_held_out == 20 and thrice.held_out_accuracy.max() < 0.85
+
+
 def test_a_probe_finds_real_labels_but_not_random_ones(model):
     texts = [f"{n} was {'in' if n % 2 else 'at'}" for n in range(200)]
     real = mm.probe_layers(model, texts, [n % 2 for n in range(200)])

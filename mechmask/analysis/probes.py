@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechmask import hooks as hk
@@ -33,11 +33,15 @@ class Probes(Result):
     - `train_accuracy`: the paper's figure, on the examples that the probe was fitted to.
     - `held_out_accuracy`: on examples that a second probe never saw.
     - `shuffled_accuracy`: the same, after fitting to shuffled labels. It should lie near `chance`.
+
+    Examples of one label that agree up to the token that is read have one state, and count once in the last two. Those
+    are NaN if fewer than two labels have a second state to hold out.
     """
 
     @property
     def main(self) -> str:  # type: ignore[override]
-        return "held_out_accuracy" if "held_out_accuracy" in self.data else "train_accuracy"
+        is_tested = "held_out_accuracy" in self.data and self.data["held_out_accuracy"].notnull().any()
+        return "held_out_accuracy" if is_tested else "train_accuracy"
 
 
 def probe_layers(
@@ -63,22 +67,30 @@ def probe_layers(
     number = {label: index for index, label in enumerate(dict.fromkeys(labels))}
     require(len(number) > 1, "a probe needs at least two different labels")
     classes, generator = torch.tensor([number[label] for label in labels]), torch.Generator().manual_seed(seed)
-    test = _held_out(classes, held_out, generator)
-    require(test.any() or not held_out, "no label has two examples, so none can be held out; pass held_out=0")
-    features = _features(model, texts, _positions(texts, at), hooks)
+    can_hold_out = len(number) < len(labels)
+    require(can_hold_out or not held_out, "no label has two examples, so none can be held out; pass held_out=0")
+    positions = _positions(texts, at)
+    distinct = _first_of_each_state(texts, positions, classes)
+    test = torch.zeros_like(distinct).masked_scatter(distinct, _held_out(classes[distinct], held_out, generator))
+    if len(classes[test].unique()) < 2 and not distinct.all():
+        test.fill_(False)
+    features = _features(model, texts, positions, hooks)
 
     scores = {"train_accuracy": (_accuracy(features, classes, features, classes, generator), len(classes))}
-    if held_out:
-        seen, known = features[:, ~test], classes[~test]
+    if test.any():
+        seen, known = features[:, distinct & ~test], classes[distinct & ~test]
         mean, deviation = seen.mean(1, keepdim=True), seen.std(1, keepdim=True) + 1e-6
         seen, unseen = (seen - mean) / deviation, (features[:, test] - mean) / deviation
         for name, taught in (("held_out", known), ("shuffled", known[torch.randperm(len(known), generator=generator)])):
             scores[f"{name}_accuracy"] = (_accuracy(seen, taught, unseen, classes[test], generator), int(test.sum()))
+    elif held_out:
+        scores |= dict.fromkeys(["held_out_accuracy", "shuffled_accuracy"], (np.full(len(features), np.nan), 1))
     variables: dict[str, Any] = {}
     for name, (accuracy, n) in scores.items():
         low, high = wilson(accuracy, n)
         variables |= {name: ("layer", accuracy), f"{name}_low": ("layer", low), f"{name}_high": ("layer", high)}
-    chance = float(classes.bincount().max() / len(classes))
+    counted = classes[distinct] if test.any() else classes
+    chance = float(counted.bincount().max() / len(counted))
     coords = {"layer": range(model.cfg.n_layers)}
     return Probes.of(model, variables, coords, chance=chance, n=len(classes), n_held_out=int(test.sum()))
 
@@ -92,6 +104,16 @@ def _positions(examples: Sequence[Example], at: Where) -> list[int]:
     all_protected = all(any(example.protected) for example in examples)
     require(all_protected or at != "protected", 'at="protected" needs a protected token in every example')
     return [e.protected_positions[-1] if all_protected and at != "last" else len(e) - 1 for e in examples]
+
+
+def _first_of_each_state(
+    examples: Sequence[Example], positions: list[int], classes: Int[Tensor, "example"]
+) -> Bool[Tensor, "example"]:
+    """A state depends only on the tokens up to it. To hold out the copy of a training state would test nothing."""
+    first: dict[Hashable, int] = {}
+    for index, (example, position, label) in enumerate(zip(examples, positions, classes.tolist(), strict=True)):
+        first.setdefault((label, *example.ids[: position + 1]), index)
+    return torch.zeros(len(examples), dtype=torch.bool).index_fill(0, torch.tensor(list(first.values())), True)
 
 
 def _features(model: Model, examples: Sequence[Example], positions: list[int], hooks: Iterable[Hook]) -> Features:
