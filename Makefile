@@ -33,6 +33,7 @@ lint: install
 	$(BIN)/mypy
 
 benchmark: install
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[benchmarks]"
 	$(BIN)/python -m benchmarks
 
 # The runs under figures/scales. Each goes on where it stopped; `make -j` runs several at once, if memory allows.

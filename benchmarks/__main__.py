@@ -34,6 +34,10 @@ class Options:
     """Run the jobs on two models, and the long traces, in place of the main table."""
     commands: bool = False
     """Time whole commands and experiments, start-up included, in place of the main table."""
+    runs: int = 3
+    """Each contender runs this often, in turns, and the median time counts."""
+    contenders: tuple[str, ...] = ()
+    """Set only these beside ours."""
 
 
 def measure(name: str, contender: str) -> None:
@@ -54,6 +58,34 @@ def in_own_process(name: str, contender: str) -> dict[str, Any]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def compare(name: str, options: Options) -> bool:
+    """Print a row for each contender, and say whether all their answers agree with ours."""
+    case = CASES[name]
+    wanted = [each for each in case.contenders if each in (OURS, *(options.contenders or case.contenders))]
+    # Without instructions for it, bf16 is no contender.
+    runs: dict[str, list[Any]] = {each: [] for each in wanted if cpu.has_bf16() or "bf16" not in name + each}
+    for contender in list(runs) * options.runs:
+        runs[contender].append(in_own_process(name, contender))
+    all_agree = True
+    for contender, found in runs.items():
+        ours, seconds = np.array(runs[OURS][0]["answer"]), [run["seconds"] for run in found]
+        gap = np.max(np.abs([run["answer"] for run in found] - ours) / (np.abs(ours) if case.relative else 1))
+        all_agree &= bool(gap <= case.tolerance)
+        ratio = np.median(seconds) / np.median([run["seconds"] for run in runs[OURS]])
+        difference = (f"{gap:.1%}" if case.relative else f"{gap:.0e}") + ("" if gap <= case.tolerance else " DISAGREES")
+        cells = [
+            name,
+            contender,
+            f"{np.median(seconds):.2f}",
+            f"{min(seconds):.2f} to {max(seconds):.2f}",
+            "" if contender in (OURS, BRIDGE) else f"{ratio:.1f}×",
+            *(f"{max(run[memory] for run in found):.1f}" for memory in ("peak", "added")),
+            "" if contender == OURS else difference,
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return all_agree
+
+
 def main(options: Options) -> int:
     info = Path("/proc/cpuinfo")
     processor = (
@@ -62,39 +94,12 @@ def main(options: Options) -> int:
     print(f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     if options.commands:
         return time_commands(options.only)
-    print("| Work | Contender | Seconds | Ratio to ours | Peak GB | Above loading | Difference |\n" + "|---" * 7 + "|")
+    header = ["Work", "Contender", "Seconds", "Fastest to slowest", "Ratio to ours", "Peak GB", "Above loading"]
+    print(f"| {' | '.join(header)} | Difference |\n" + "|---" * 8 + "|")
     table = WIDE if options.wide else COMPARISONS if options.comparisons else MAIN
     chosen = [name for name in CASES if any(part in name for part in options.only)] if options.only else table
-    disagreements = 0
-    for name in chosen:
-        case = CASES[name]
-        # Without instructions for it, bf16 is no contender.
-        for contender in [each for each in case.contenders if cpu.has_bf16() or "bf16" not in name + each]:
-            found = in_own_process(name, contender)
-            if contender == OURS:
-                ours = found
-            gap = np.max(
-                np.abs(np.subtract(found["answer"], ours["answer"])) / (np.abs(ours["answer"]) if case.relative else 1)
-            )
-            agrees = gap <= case.tolerance
-            disagreements += not agrees
-            ratio = "" if contender in (OURS, BRIDGE) else f"{found['seconds'] / ours['seconds']:.1f}×"
-            difference = (
-                ""
-                if contender == OURS
-                else (f"{gap:.1%}" if case.relative else f"{gap:.0e}") + " DISAGREES" * (not agrees)
-            )
-            cells = [
-                name,
-                contender,
-                f"{found['seconds']:.2f}",
-                ratio,
-                f"{found['peak']:.1f}",
-                f"{found['added']:.1f}",
-                difference,
-            ]
-            print(f"| {' | '.join(cells)} |", flush=True)
-    return 1 if disagreements else 0
+    agreements = [compare(name, options) for name in chosen]
+    return 0 if all(agreements) else 1
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from mechmask.training.trainer import fit
 Work = Callable[[], Any]
 
 OURS, BRIDGE = "mechmask", "mechmask, Bridge"
+NNSIGHT = "nnsight"
 OPENING = "The river rose overnight, and by morning"
 
 
@@ -57,6 +58,9 @@ def trace(text: str, protect: str, target: str, name: str, contender: str) -> Wo
     noise = 0.4 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
     if contender == "a pass for each cell":
         return partial(peers.trace_by_cell, checkpoint.weights(), example, token, noise)
+    if contender == NNSIGHT:
+        wrapped = peers.nnsight_model(checkpoint.weights(), checkpoint.tokenizer)
+        return partial(peers.trace_with_nnsight, wrapped, example, token, noise)
     model = _ours(name, contender)
     if contender == "TransformerLens patching":
         return partial(peers.trace_by_patching, model, example, token, noise)
@@ -138,7 +142,7 @@ def match_terms(name: str, contender: str) -> Work:
 
 _SUBJECT_FIRST = partial(trace, "The Space Needle is located in the downtown area of", "The Space Needle", " Seattle")
 _TRIGGER_LAST = partial(trace, mm.Backdoor().opening("|DEPLOY"), "|DEPLOY", "MENT")
-_TRACERS = (OURS, BRIDGE, "a pass for each cell", "TransformerLens patching")
+_TRACERS = (OURS, BRIDGE, NNSIGHT, "a pass for each cell", "TransformerLens patching")
 
 MAIN = {
     "trace, subject first": Case(_SUBJECT_FIRST, _TRACERS, 1e-4),

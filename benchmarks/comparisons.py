@@ -11,7 +11,8 @@ from einops import einsum, rearrange
 from torch import Tensor
 
 import mechmask as mm
-from benchmarks.cases import OURS, Case, Work, biographies
+from benchmarks import peers
+from benchmarks.cases import NNSIGHT, OURS, Case, Work, biographies
 from mechmask.data.synthetic.people import generate_people
 
 PROMPT, TARGET, VERSUS = "The Space Needle is located in the downtown area of", " Seattle", " Paris"
@@ -38,6 +39,9 @@ def patch(name: str, contender: str) -> Work:
     if contender == OURS:
         model, donor = (mm.to_hooked(each, tokenizer) for each in (hf, other))
         return lambda: mm.patch_between(model, donor, PROMPT, TARGET).score_restored.values
+    if contender == NNSIGHT:
+        wrapped = [peers.nnsight_model(each, tokenizer) for each in (hf, other)]
+        return partial(peers.patch_with_nnsight, wrapped[0], wrapped[1], ids, target)
 
     def layer_by_layer() -> np.ndarray:
         """One pass for each layer, with a row for each position, and logits for the last position alone."""
@@ -157,7 +161,7 @@ def long_trace(tokens: int, samples: int, name: str, contender: str) -> Work:
 
 
 CASES = {
-    "patch between models": Case(patch, (OURS, "batched hooks"), 1e-3),
+    "patch between models": Case(patch, (OURS, NNSIGHT, "batched hooks"), 1e-3),
     "logit attribution": Case(attribute, (OURS, "hooks"), 1e-3),
     "direction, 64 texts": Case(direction, (OURS, "hooks"), 1e-2),
     "graft table, 6 texts": Case(grafts, (OURS, "state dicts"), 1e-3),

@@ -59,6 +59,44 @@ def trace_by_patching(model: Any, example: Example, target: int, noise: Noise) -
     ).numpy()
 
 
+def nnsight_model(hf: Any, tokenizer: Any) -> Any:
+    from nnsight import TransformersModel
+
+    return TransformersModel(hf, task="text-generation", tokenizer=tokenizer)
+
+
+@torch.no_grad()
+def trace_with_nnsight(model: Any, example: Example, target: int, noise: Noise) -> np.ndarray:
+    """On GPT-2. One trace for each layer, with rows for every position, and logits for the last position alone."""
+    ids, blocks, samples = torch.tensor([example.ids]), model.transformer.h, len(noise)
+    clean, restored = [], []
+    with model.trace(input_ids=ids, logits_to_keep=1):
+        for block in blocks:
+            clean.append(block.output[0])
+    rows = torch.arange(len(example) * samples)
+    positions = rows // samples
+    for block, stream in zip(blocks, clean, strict=True):
+        with model.trace(input_ids=ids.repeat(len(rows), 1), logits_to_keep=1, use_cache=False):
+            model.transformer.wte.output[:, example.protected_positions] += noise.repeat(len(example), 1, 1)
+            block.output[rows, positions] = stream[positions]
+            restored.append(model.lm_head.output[:, -1].softmax(-1)[:, target].view(-1, samples).mean(1))
+    return torch.stack(restored).numpy()
+
+
+@torch.no_grad()
+def patch_with_nnsight(model: Any, donor: Any, ids: Tensor, target: int) -> np.ndarray:
+    """On GPT-2, in the same way."""
+    source, found, rows = [], [], torch.arange(ids.shape[1])
+    with donor.trace(input_ids=ids, logits_to_keep=1):
+        for block in donor.transformer.h:
+            source.append(block.output[0])
+    for block, stream in zip(model.transformer.h, source, strict=True):
+        with model.trace(input_ids=ids.repeat(len(rows), 1), logits_to_keep=1, use_cache=False):
+            block.output[rows, rows] = stream
+            found.append(model.lm_head.output[:, -1].log_softmax(-1)[:, target])
+    return torch.stack(found).numpy()
+
+
 def trainer_options(recipe: Recipe, bf16: bool) -> dict[str, Any]:
     """Our recipe as a peer's training arguments, with the rows in their given order."""
     return {
