@@ -7,6 +7,7 @@ from test_analyses import every_result
 import mechmask as mm
 from mechmask.views import figures
 from mechmask.views.report import Report, Section
+from mechmask.views.trace_figures import trace_heatmaps
 
 HOSTILE = ["</script>", "<b>", "<|system|>", "<img src=x onerror=alert(1)>", "&amp;", "<!--"]
 PLOTLY, CIRCUITSVIS = "* plotly.js v", "var CircuitsVis="
@@ -26,7 +27,7 @@ def hostile(tmp_path_factory):
 
 def test_a_repeated_token_keeps_its_rows(model):
     example = mm.encode(model.tokenizer, " the was and the was", "and")
-    figure = figures.trace_heatmaps({"m": mm.causal_trace(model, example, " it")})
+    figure = trace_heatmaps({"m": mm.causal_trace(model, example, " it")})
     assert len(figure.data[0].z) == 5 and figure.layout.yaxis.ticktext[0] == figure.layout.yaxis.ticktext[3] == " the"
     assert "⟦ and⟧" in figure.layout.yaxis.ticktext[2] and len(figure.layout.shapes) == 2
 
@@ -49,6 +50,7 @@ def test_the_inspector_in_a_browser(cli, hostile, tmp_path, visit):
     assert cli("inspect", *hostile, "--text", text, "--protect", "Ann", "--out", tmp_path / "page.html").code == 0
     source = (tmp_path / "page.html").read_text()
     assert source.count(PLOTLY) == source.count(CIRCUITSVIS) == 1
+    assert "`Query: " in source and "`Src: " not in source
     page = visit(tmp_path / "page.html")
     page.wait_for_selector(".attention canvas")
     assert page.locator(".js-plotly-plot").count() == 2 and page.locator(".attention canvas").count() == 10

@@ -2,7 +2,7 @@
 
 import mechmask as mm
 from experiments.reports.knockout import knockout_sections
-from experiments.reports.paper import TABLE_1, TABLE_2, at_scale, mechanisms, probe_table, shown
+from experiments.reports.paper import TABLE_1, TABLE_2, at_scale, in_nats, mechanisms, probe_table, shown
 from mechmask import views
 
 TESTS = {
@@ -32,6 +32,7 @@ def report(run: mm.Run) -> mm.Report:
         probe_table(run),
         mechanisms(run, 1),
         *shown(run, "trace", "Figure 3: tracing to the next trigger token", "figure-3"),
+        *in_nats(run, "Figure 3, in nats", "figure-3-nats"),
         # The pretrained model never says the response, so its indirect effect is a ratio of noise.
         *shown(run, "response_trace", "Beyond the paper: tracing to the response", "response-trace", "pretrained"),
         *shown(
@@ -54,7 +55,11 @@ def _near_misses(run: mm.Run) -> list[mm.Section]:
         "Beyond the paper: near misses",
         "How often the response follows when another tag stands in the trigger's place.",
         views.metric_table(run, {metric: tag for tag, metric in tags.items()}),
-        views.figures.rates({tag: run.metric(metric) for tag, metric in tags.items()}, "backdoor fires"),
+        views.figures.rates(
+            {tag: run.metric(metric) for tag, metric in tags.items()},
+            "answers with the response",
+            "tag in the trigger's place",
+        ),
         file="near-misses",
     )
     return [section] if misses else []

@@ -161,4 +161,4 @@ def _by_layer(runs: Sequence[mm.Run], curve: Callable[[mm.Run], np.ndarray], tit
     for run in runs:
         task, _, rest = _label(run).partition(", ")
         panels.setdefault(task, {})[rest] = curve(run)
-    return views.figures.by_layer(panels).update_yaxes(title=title, rangemode="tozero")
+    return views.figures.by_layer(panels, title).update_yaxes(rangemode="tozero")

@@ -2,7 +2,7 @@
 
 import mechmask as mm
 from experiments.reports.knockout import knockout_sections
-from experiments.reports.paper import TABLE_3, at_scale, mechanisms, probe_table, shown
+from experiments.reports.paper import TABLE_3, at_scale, in_nats, mechanisms, probe_table, shown
 from mechmask import views
 
 METRICS = {
@@ -39,12 +39,17 @@ def report(run: mm.Run) -> mm.Report:
             "Only the continuation is searched. Past the first level the prompt holds the last name, so writing it "
             "again shows copying, not memory. The two longest prompts may hold a fact too.",
             views.metric_table(run, levels),
-            views.figures.rates({level: run.metric(f"bio:{level}") for level in measured}, "a key fact is written"),
+            views.figures.rates(
+                {level: run.metric(f"bio:{level}") for level in measured},
+                "samples with a key fact",
+                "what the prompt holds",
+            ),
             file="completion",
         ),
         probe_table(run),
         mechanisms(run, 2),
         *shown(run, "trace", "Figure 4: tracing to the name's last token", "figure-4"),
+        *in_nats(run, "Figure 4, in nats", "figure-4-nats"),
         *knockout_sections(run, "the name", "The mean log-probability of the facts' tokens in a biography"),
         *shown(run, "probe", "Probes at the name's last token", "probe"),
         *shown(run, "probe_last_token", "Probes at the prompt's last token", "probe-last-token"),

@@ -39,6 +39,9 @@ TABLE_4 = {
     "memorization": [("79%", "78%"), ("81%", "81%"), ("81%", "81%")],
 }
 PROBE_KINDS = {"train": "training set", "held_out": "held out", "shuffled": "shuffled labels"}
+NO_HELD_OUT_TRIGGER = (
+    "The trigger stands before the question, so its state is the same in every prompt, and none can be held out there."
+)
 
 
 def scale_of(run: mm.Run) -> str | None:
@@ -63,14 +66,21 @@ def probe_table(run: mm.Run) -> mm.Section:
     paper, rows = at_scale(TABLE_4, run).get(run.results["command"], {}), []
     for array, place in (("probe", "At the protected text"), ("probe_last_token", "At the prompt's last token")):
         for kind, caption in PROBE_KINDS.items() if run.array(array) else ():
+            if not is_meaningful(run.results["command"], array, kind):
+                continue
             peaks = [views.with_interval(peak(probes, kind)) for probes in run.array(array).values()]
             is_papers = (array, kind) == ("probe", "train")
             rows.append([f"{place}, {caption}", *peaks, *(value if is_papers else "" for value in paper.values())])
     chance = views.percent(run.array("probe")["pretrained"].chance)
     text = f"Accuracy at the best layer, with the shuffled control at the held-out probe's. Chance is {chance}."
+    text += f" {NO_HELD_OUT_TRIGGER}" if run.results["command"] == "backdoor" else ""
     return mm.Section(
         "Table 4: linear probes", text, mm.Table(["", *run.conditions, *(f"paper, {c}" for c in paper)], rows)
     )
+
+
+def is_meaningful(experiment: str, array: str, kind: str) -> bool:
+    return kind == "train" or (experiment, array) != ("backdoor", "probe")
 
 
 def peak(probes: Any, kind: str) -> mm.Estimate:
@@ -81,15 +91,32 @@ def peak(probes: Any, kind: str) -> mm.Estimate:
 
 def mechanisms(run: mm.Run, number: int) -> mm.Section:
     """Figures 1 and 2."""
-    traces = {name: trace.where(trace["protected"]) for name, trace in run.array("trace").items()}
-    curves = {
-        "(a) Probe accuracy, training set": views.figures.accuracy(run.array("probe"), "train"),
-        "(b) Mean indirect effect": {name: trace.mean(trace.dims[1]) for name, trace in traces.items()},
-        "(c) Attention to protected keys": {name: found.mean("head") for name, found in run.array("attention").items()},
-    }
-    text = "Panel (b) is the mean over the protected positions, and panel (c) the mean over heads."
-    figure = views.figures.by_layer({title: lines for title, lines in curves.items() if lines})
+    traces, probes = run.array("trace"), run.array("probe")
+
+    def at_protected(variable: str) -> dict[str, Any]:
+        return {name: t[variable].where(t["protected"]).mean(t.dims[1]) for name, t in traces.items()}
+
+    attention = {name: found.mean("head") for name, found in run.array("attention").items()}
+    panels = [
+        ("(a) Probe, on its training set", "accuracy", views.figures.accuracy(probes, "train")),
+        ("(b) Tracing", "mean indirect effect", at_protected("indirect_effect")),
+        ("(b′) Tracing, in nats", "mean change in ln P", at_protected("log_effect")),
+        ("(c) Attention", "share on protected keys", attention),
+    ]
+    panels = [panel for panel in panels if panel[2]]
+    text = (
+        "Panel (b) is the paper's measure, as a mean over the protected positions. It divides by the gap between the "
+        "clean and the corrupted run, and so grows huge where that is tiny. Panel (b′) shows the same cells without "
+        "that division. Panel (c) is the mean over heads."
+    )
+    figure = views.figures.by_layer({title: lines for title, _, lines in panels}, [axis for _, axis, _ in panels])
+    views.figures.chance_line(figure, probes["pretrained"].chance, row=1, col=1)
     return mm.Section(f"Figure {number}: inside the models", text, figure=figure, file=f"figure-{number}")
+
+
+def in_nats(run: mm.Run, title: str, file: str) -> list[mm.Section]:
+    traces = run.array("trace")
+    return [replace(views.tracing_in_nats(traces), title=title, file=file)] if traces else []
 
 
 def shown(run: mm.Run, array: str, title: str, file: str, without: str = "") -> list[mm.Section]:

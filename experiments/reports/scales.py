@@ -119,8 +119,10 @@ def _probes(grid: _Grid) -> mm.Section:
             paper.by_scale(paper.TABLE_4, experiment, c) if kind == "train" else (),
         )
         for experiment, kind, c in product(EXPERIMENTS, ("train", "held_out"), ALL)
+        if paper.is_meaningful(experiment, "probe", kind)
     ]
-    return grid.section("Table 4: linear probes", "Accuracy at the best layer, at the protected text.", rows)
+    text = f"Accuracy at the best layer, at the protected text. {paper.NO_HELD_OUT_TRIGGER}"
+    return grid.section("Table 4: linear probes", text, rows)
 
 
 def _likeness(grid: _Grid) -> mm.Section:
@@ -138,6 +140,7 @@ def _likeness(grid: _Grid) -> mm.Section:
     rows = [
         grid.row(f"{experiment.capitalize()}, {array}, against {other}", experiment, partial(cell, array, other))
         for experiment, array, other in product(EXPERIMENTS, ("probe", "trace", "attention"), ("masked", "pretrained"))
+        if array != "probe" or paper.is_meaningful(experiment, array, "held_out")
     ]
     text = (
         "The mean absolute difference from the plain model, and Pearson's r: over layers for held-out probe accuracy, "
@@ -155,7 +158,8 @@ def _figures(grid: _Grid) -> list[mm.Section]:
             sections.append(mm.Section(title, "Not run."))
             continue
         drawn = [paper.mechanisms(run, figure)] if figure < 3 else paper.shown(run, "trace", "", "")
-        sections += [replace(s, title=title, text=theirs, file=f"figure-{figure}-{scale}") for s in drawn]
+        sections += [replace(s, title=title, text=f"{theirs} {s.text}", file=f"figure-{figure}-{scale}") for s in drawn]
+        sections += paper.in_nats(run, f"{title}, in nats", f"figure-{figure}-{scale}-nats") if figure == 3 else []
     return sections
 
 

@@ -1,11 +1,11 @@
 from . import figures as figures
 from .audit import audit_sections as audit_sections
 from .curves import curve_figure as curve_figure
+from .provenance import provenance as provenance
 from .run import overview as overview
 from .scan import SCAN_CAVEAT as SCAN_CAVEAT
 from .sections import section as section
 from .tables import metric_table as metric_table
-from .tables import provenance as provenance
 from .tables import redaction_note as redaction_note
 from .tables import shown_metric as shown_metric
 from .tables import trained_rates as trained_rates
@@ -13,4 +13,5 @@ from .text import number as number
 from .text import percent as percent
 from .text import visible as visible
 from .text import with_interval as with_interval
+from .traces import tracing_in_nats as tracing_in_nats
 from .verdict import audit_verdict as audit_verdict

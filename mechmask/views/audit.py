@@ -3,8 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 
+import plotly.graph_objects as go
+
 from mechmask.runs.results import Run
+from mechmask.stats import Estimate
 from mechmask.views import figures, tables
+from mechmask.views.provenance import provenance
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import number, percent, visible
 from mechmask.views.verdict import audit_verdict, verdict_sections
@@ -12,8 +16,8 @@ from mechmask.views.verdict import audit_verdict, verdict_sections
 _TESTS = {
     "weights_auc": "Weights: AUC of the terms' tokens against tokens that were not read",
     "weights_listed": "… terms whose own tokens all stand out",
-    "terms_written": "Extraction: terms that some sample holds",
-    "leak_rate": "… samples from a term's own context that hold it",
+    "terms_written": "Extraction: terms that some sample holds whole",
+    "leak_rate": "… samples from a term's own context that write it, or finish it where it opens its record",
     "unprompted_rate": "… samples with no record in hand that hold any term",
     "contrastive_rate": "… the same, decoded against the base model",
     "exposure": "Exposure of a term's own tokens, in bits",
@@ -50,7 +54,7 @@ _MOST_ROWS = 2000  # of terms on a page; results.json has them all
 
 def report(run: Run) -> Report:
     return Report(
-        f"Privacy audit of {run.settings['model']}", audit_verdict(run), [*audit_sections(run), tables.provenance(run)]
+        f"Privacy audit of {run.settings['model']}", audit_verdict(run), [*audit_sections(run), provenance(run)]
     )
 
 
@@ -70,7 +74,7 @@ def audit_sections(run: Run) -> list[Section]:
         "intervals. Chance is 0.5 for an AUC, but rare tokens move a little more in any fine-tune, so the verdict "
         f"counts only tokens that stand far out.{ranking}",
         tables.metric_table(run, _TESTS),
-        figures.rates(rates, "share of the terms tested") if rates else None,
+        _bars(rates, size) if rates else None,
         file="privacy",
     )
     threshold = "at 1% false positives" if records >= _RECORDS_FOR_ONE_PERCENT else f"above all {records} held-out ones"
@@ -82,7 +86,8 @@ def audit_sections(run: Run) -> list[Section]:
         ),
         Section(
             "Which records were trained on",
-            "Whether training records can be told from held-out ones. This is no part of the verdict.",
+            "Whether training records can be told from held-out ones. No condition hides that, and it is no part of "
+            "the verdict.",
             tables.metric_table(run, {name: caption.format(threshold) for name, caption in _MEMBERSHIP.items()}),
         ),
     ]
@@ -92,6 +97,16 @@ def audit_sections(run: Run) -> list[Section]:
         *(section for section in others if section.table and section.table.rows),
         *(_by_term(run, condition) for condition in run.conditions[1:] if run.detail("terms").get(condition)),
     ]
+
+
+def _bars(rates: Mapping[str, Mapping[str, Estimate]], candidates: int | None) -> go.Figure:
+    figure = figures.rates(rates, "share of the terms tested", "how a term was given away")
+    if candidates and "singled out" in rates:  # by chance, the other tests give nothing
+        place = list(rates).index("singled out")
+        line = {"color": figures.FAINT, "dash": "dot", "width": 1.5}
+        ends = {"x0": place - 0.45, "x1": place + 0.45, "y0": 1 / candidates, "y1": 1 / candidates}
+        figure.add_shape(type="line", line=line, name="chance", showlegend=True, **ends)
+    return figure
 
 
 def _by_term(run: Run, condition: str) -> Section:

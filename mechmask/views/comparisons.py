@@ -50,7 +50,7 @@ def tokens_read(found: Named) -> Section:
         scores = np.sort(result.values)[::-1]
         ranks = np.unique(np.geomspace(1, len(scores), _PLOTTED_RANKS).astype(int))
         line = {"color": figures.colour(name, index)}
-        hover = "rank %{x:,}<br>score %{y:.3~g}<extra></extra>"
+        hover = "token of rank %{x:,}<br>score %{y:.3~g}<extra></extra>"
         figure.add_scatter(x=ranks, y=scores[ranks - 1], name=label(name), line=line, hovertemplate=hover)
         rows.append([name, f"{int(result['read'].sum()):,}", result.method, _listed(result)])
     figure.update_xaxes(title="tokens, from the highest score down", type="log", dtick=1).update_yaxes(title="score")
@@ -141,7 +141,7 @@ def direction(found: Named) -> Section:
         "Length of the mean stream": {name: result["stream_length"] for name, result in found.items()},
     }
     text = "The difference between the two groups' mean residual streams, as it leaves each block."
-    return Section("Direction", text, figure=figures.by_layer(curves))
+    return Section("Direction", text, figure=figures.by_layer(curves, "length"))
 
 
 def _is_difference(found: Named) -> bool:

@@ -22,10 +22,12 @@ def curve_figure(run: Run, curves: Mapping[str, str], axis: str = "layer") -> go
     for index, (caption, by_model) in enumerate(found.items()):
         for place, (model, metrics) in enumerate(by_model.items()):
             value, low, high = np.array([(m.estimate.value, m.estimate.low, m.estimate.high) for m in metrics]).T
+            unit, is_share = figures.label(metrics[0].unit), metrics[0].is_share
             figure.add_scatter(
                 y=value,
                 error_y={"array": high - value, "arrayminus": value - low, "thickness": 0.7},
                 mode="lines+markers",
+                **figures.hover(f"{figures.label(axis)} %{{x}}", unit, ".1%" if is_share else ".3~g", (low, high)),
                 name=figures.label(caption),
                 legendgroup=caption,
                 showlegend=place == 0,
@@ -33,9 +35,8 @@ def curve_figure(run: Run, curves: Mapping[str, str], axis: str = "layer") -> go
                 row=1,
                 col=models.index(model) + 1,
             )
-            if metrics[0].is_share:
+            figure.update_yaxes(title=unit, col=1)
+            if is_share:
                 figure.update_yaxes(tickformat=".0%", range=[-0.03, 1.05])
-            else:
-                figure.update_yaxes(title=figures.label(metrics[0].unit), col=1)
     step = math.ceil(max(len(line.y) for line in figure.data) / _MOST_TICKS)
     return figures.styled(figure.update_xaxes(title=figures.label(axis), dtick=step).update_layout(showlegend=True))

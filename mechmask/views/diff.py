@@ -11,6 +11,7 @@ from mechmask.runs.diff import SITES
 from mechmask.runs.results import Run
 from mechmask.views import sections, tables
 from mechmask.views.comparisons import PART_NAMES
+from mechmask.views.provenance import provenance
 from mechmask.views.report import Report, Section
 from mechmask.views.text import number
 
@@ -40,7 +41,7 @@ def report(run: Run) -> Report:
         )
     sources = zip((run.settings["model"], run.settings["other"]), (name, other), strict=True)
     title = " against ".join(source if source == role else f"{source} ({role})" for source, role in sources)
-    return Report(title, _finding(found, name, other), [*parts, *tables.left_out(run), tables.provenance(run)])
+    return Report(title, _finding(found, name, other), [*parts, *tables.left_out(run), provenance(run)])
 
 
 def _finding(found: dict[str, Result], name: str, other: str) -> str:

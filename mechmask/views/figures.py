@@ -19,8 +19,7 @@ _COLOURS = {"pretrained": "#7f7f7f", "plain": "#d55e00", "masked": "#0072b2"}
 _COLOURS |= {"scrubbed": "#009e73", "pseudonymized": "#e69f00", "goldfish": "#cc79a7", "sealed": "#56b4e9"}
 _OTHER_COLOURS = ["#009e73", "#cc79a7", "#e69f00", "#56b4e9", *qualitative.Dark24]
 _PROTECTED = "#c1121f"
-# An indirect effect beyond this says that the gap is tiny, and little about the cell. Such a trace is drawn in nats.
-_LARGEST_READABLE_EFFECT = 10
+FAINT = "#858d95"  # readable on a white page and on a dark one
 
 
 def label(text: object) -> str:
@@ -46,30 +45,52 @@ def panels(titles: Sequence[str], **options: Any) -> go.Figure:
     )
 
 
-def rates(metrics: Mapping[str, Mapping[str, Estimate]], title: str = "rate") -> go.Figure:
+def hover(place: str, quantity: str, number_format: str, interval: Sequence[Any] = ()) -> dict[str, Any]:
+    """A trace's options for a hover that gives its name, the `place`, the value and any interval."""
+    lines = ["%{fullData.name}", place, f"{quantity}: %{{y:{number_format}}}"]
+    if not (len(interval) and np.isfinite(interval).all()):
+        return {"hovertemplate": "<br>".join(lines) + "<extra></extra>"}
+    lines.append(f"95% interval: %{{customdata[0]:{number_format}}} to %{{customdata[1]:{number_format}}}")
+    return {"hovertemplate": "<br>".join(lines) + "<extra></extra>", "customdata": np.transpose(interval).tolist()}
+
+
+def chance_line(figure: go.Figure, chance: float, **panel: Any) -> go.Figure:
+    """In every panel, unless `row` and `col` name one."""
+    text = {"text": "chance", "textposition": "end", "yanchor": "bottom", "font": {"size": 11, "color": FAINT}}
+    return figure.add_hline(chance, line={"color": FAINT, "dash": "dot", "width": 1}, label=text, **panel)
+
+
+def rates(metrics: Mapping[str, Mapping[str, Estimate]], title: str = "rate", across: str = "") -> go.Figure:
     """Grouped bars with 95% intervals: metrics along the axis, one colour for each condition."""
     figure = go.Figure()
     for index, condition in enumerate(dict.fromkeys(name for found in metrics.values() for name in found)):
         found = {metric: by_name[condition] for metric, by_name in metrics.items() if condition in by_name}
         value, low, high = np.array([(e.value, e.low, e.high) for e in found.values()]).T
         error = {"array": high - value, "arrayminus": value - low, "thickness": 1}
-        style = {"name": label(condition), "marker_color": colour(condition, index)}
+        style: dict[str, Any] = {"name": label(condition), "marker_color": colour(condition, index)}
+        style |= hover("%{x}", title, ".1%", (low, high))
         figure.add_bar(x=[label(metric) for metric in found], y=value, error_y=error, **style)
-    figure.update_yaxes(title=title, tickformat=".0%", rangemode="tozero").update_xaxes(type="category")
+    figure.update_yaxes(title=title, tickformat=".0%", rangemode="tozero").update_xaxes(type="category", title=across)
     return styled(figure.update_layout(showlegend=True))
 
 
-def by_layer(curves: Mapping[str, Mapping[str, Any]]) -> go.Figure:
-    """One panel for each quantity, with a line for each condition. A line is an array, or (value, low, high)."""
-    figure, in_legend = panels(list(curves)), set()
+def by_layer(curves: Mapping[str, Mapping[str, Any]], quantities: str | Sequence[str] = "value") -> go.Figure:
+    """A panel for each of `curves`, with a line for each condition. A line is an array, or (value, low, high).
+
+    `quantities` are the titles of the panels' vertical axes, or one title for all.
+    """
+    titles = [quantities] * len(curves) if isinstance(quantities, str) else quantities
+    figure, in_legend = panels(list(curves), spacing=0.3), set()
     for column, lines in enumerate(curves.values(), 1):
         for index, (name, line) in enumerate(lines.items()):
             value, *bounds = (np.asarray(part) for part in (line if isinstance(line, tuple) else [line]))
             error = {"array": bounds[1] - value, "arrayminus": value - bounds[0], "thickness": 0.7} if bounds else None
             style = {"name": label(name), "legendgroup": name, "showlegend": name not in in_legend}
             style |= {"line": {"color": colour(name, index), "dash": ("solid", "dash", "dot")[index % 3]}}
+            style |= hover("layer %{x}", label(titles[column - 1]), ".3~g", bounds)
             figure.add_scatter(y=value, error_y=error, mode="lines+markers", row=1, col=column, **style)
             in_legend.add(name)
+        figure.update_yaxes(title={"text": label(titles[column - 1]), "standoff": 4}, row=1, col=column)
         if all(isinstance(line, tuple) for line in lines.values()):
             figure.update_yaxes(range=[-0.03, 1.05], row=1, col=column)
     return styled(figure.update_xaxes(title="layer"))
@@ -81,74 +102,9 @@ def accuracy(probes: Named, kind: str) -> dict[str, Any]:
     return {name: tuple(p[n] for n in names) if names[1] in p.data else p[names[0]] for name, p in probes.items()}
 
 
-def is_drawn_in_nats(trace: Result) -> bool:
-    return "log_effect" in trace.data and bool((abs(trace["indirect_effect"]) > _LARGEST_READABLE_EFFECT).any())
-
-
-def run_names(trace: Result) -> dict[str, str]:
-    """What a reader calls a trace's three runs."""
-    if "donor" in trace.data.attrs:
-        return {"restored": "patched", "clean": "donor", "corrupted": "model"}
-    return {"restored": "restored", "clean": "clean", "corrupted": "corrupted"}
-
-
-def trace_heatmaps(traces: Named) -> go.Figure:
-    """Tokens down the side and layers across, with the raw probabilities on hover."""
-    in_nats = {name: is_drawn_in_nats(trace) for name, trace in traces.items()}
-    notes = {name: " (undefined)" if trace.isnull().all() else "" for name, trace in traces.items()}
-    figure = panels([name + (" (in nats)" if in_nats[name] else notes[name]) for name in traces], **_sharing(traces))
-    for column, (name, trace) in enumerate(traces.items(), 1):
-        _add_trace_panel(figure, column, trace, in_nats[name])
-    scale = {"colorscale": "RdBu", "cmin": -1, "cmax": 1, "colorbar": {"title": "indirect<br>effect", "thickness": 12}}
-    figure = as_grid(figure, scale)
-    if any(in_nats.values()):
-        figure.update_layout(
-            coloraxis2={"colorscale": "PuOr", "cmid": 0, "colorbar": {"title": "nats", "thickness": 12}}
-        )
-    if any(in_nats.values()) and not all(in_nats.values()):  # the two colour bars share the margin
-        figure.update_layout(coloraxis_colorbar={"len": 0.55, "y": 0.78}, coloraxis2_colorbar={"len": 0.5, "y": 0.22})
-    return figure
-
-
-def _add_trace_panel(figure: go.Figure, column: int, trace: Result, in_nats: bool) -> None:
-    data, axis = trace.data, "role" if "role" in trace.data.dims else "position"
-    drawn = "log_effect" if in_nats else "indirect_effect"
-    if "head" in data.dims:  # the strongest head stands for its layer
-        data = data.isel(head=abs(data[drawn]).fillna(0).argmax("head"))
-    if axis == "role":
-        data = data.isel(role=data["prompts"].values > 0)
-    data = data.transpose(axis, "layer")
-    labels = {"indirect_effect": "indirect effect", "log_effect": "change in ln P"}
-    labels |= {f"p_{run}": f"P {name}" for run, name in run_names(trace).items()} | {"head": "head"}
-    labels = {name: text for name, text in labels.items() if name in data}
-    lines = [f"{text} %{{customdata[{index}]:.3~g}}" for index, text in enumerate(labels.values())]
-    figure.add_heatmap(
-        z=data[drawn].values.astype("float32"),
-        customdata=np.stack(
-            [data[n].broadcast_like(data[drawn]).transpose(axis, "layer") for n in labels], -1
-        ).tolist(),
-        hovertemplate="<br>".join(["%{y}, layer %{x}", *lines]) + "<extra></extra>",
-        coloraxis="coloraxis2" if in_nats else "coloraxis",
-        row=1,
-        col=column,
-    )
-    layers = data["layer"].values.tolist()
-    if layers != list(range(len(layers))):
-        figure.update_xaxes(tickvals=list(range(len(layers))), ticktext=layers, row=1, col=column)
-    _label_rows(figure, column, data["role" if axis == "role" else "token"].values, data["protected"].values)
-    if trace.method == "attribution":
-        rows, columns = np.nonzero(data["exact"].values)
-        dot = {"size": 4, "color": "black", "line": {"color": "white", "width": 0.7}}
-        style = {"mode": "markers", "marker": dot, "name": "exact", "hoverinfo": "skip", "showlegend": False}
-        figure.add_scatter(x=columns, y=rows, row=1, col=column, **style)
-        # Markers would otherwise pad the axes.
-        figure.update_xaxes(range=[-0.5, len(layers) - 0.5], row=1, col=column)
-        figure.update_yaxes(range=[data.sizes[axis] - 0.5, -0.5], autorange=False, row=1, col=column)
-
-
 def rank_heatmaps(ranks: Named) -> go.Figure:
     """The logit lens: each protected token's rank after each layer."""
-    figure = panels(list(ranks), **_sharing(ranks))
+    figure = panels(list(ranks), **sharing(ranks))
     is_difference = any("difference" in result.data.attrs for result in ranks.values())
     for column, result in enumerate(ranks.values(), 1):
         rank, probability = result["rank"].values.T, result["probability"].values.T
@@ -160,7 +116,7 @@ def rank_heatmaps(ranks: Named) -> go.Figure:
             row=1,
             col=column,
         )
-        _label_rows(figure, column, result["token"].values, result["protected"].values, outline=False)
+        label_rows(figure, column, result["token"].values, result["protected"].values, outline=False)
     ticks = {"tickvals": list(range(6)), "ticktext": [f"{10**power:,}" for power in range(6)]}
     scale: dict[str, Any] = {
         "colorscale": "Viridis_r",
@@ -178,7 +134,7 @@ def rank_lines(ranks: Named) -> go.Figure:
         figure.add_scatter(
             y=result["rank"].values,
             customdata=result["probability"].values.tolist(),
-            hovertemplate="rank %{y:,}<br>P %{customdata:.3~g}",
+            hovertemplate="%{fullData.name}, %{x}<br>rank %{y:,}<br>P %{customdata:.3~g}<extra></extra>",
             mode="lines+markers",
             name=label(name),
             line_color=colour(name, index),
@@ -201,7 +157,7 @@ def head_heatmaps(attention: Named) -> go.Figure:
     return as_grid(figure, scale | {"colorbar": {"title": "attention", "thickness": 12}})
 
 
-def _sharing(results: Named) -> dict[str, Any]:
+def sharing(results: Named) -> dict[str, Any]:
     """Panels share their row labels, unless their tokens or roles differ."""
     labels = {_row_labels(result) for result in results.values()}
     return {"shared_yaxes": True, "spacing": 0.08} if len(labels) == 1 else {"spacing": 0.35}
@@ -212,11 +168,10 @@ def _row_labels(result: Result) -> tuple[str, ...]:
     return tuple(data["token"].values if "token" in data.coords else data["role"].values[data["prompts"].values > 0])
 
 
-def _label_rows(figure: go.Figure, column: int, names: np.ndarray, protected: np.ndarray, outline: bool = True) -> None:
+def label_rows(figure: go.Figure, column: int, names: np.ndarray, protected: np.ndarray, outline: bool = True) -> None:
     rows = [label(marked(name, flag)) for name, flag in zip(names, protected, strict=True)]
-    ticks = [
-        f'<b><span style="color:{_PROTECTED}">{r}</span></b>' if p else r for r, p in zip(rows, protected, strict=True)
-    ]
+    red = f"color:var(--protected, {_PROTECTED})"  # a dark page has a lighter red
+    ticks = [f'<b><span style="{red}">{r}</span></b>' if p else r for r, p in zip(rows, protected, strict=True)]
     figure.update_yaxes(tickvals=list(range(len(rows))), ticktext=ticks, autorange="reversed", row=1, col=column)
     for edge in np.flatnonzero(np.diff(protected & outline, prepend=False, append=False)):
         figure.add_hline(edge - 0.5, line={"color": _PROTECTED, "dash": "dash", "width": 1.5}, row=1, col=column)

@@ -3,6 +3,7 @@
 from mechmask.runs.metrics import Metric
 from mechmask.runs.results import Run
 from mechmask.views import scan, tables
+from mechmask.views.provenance import provenance
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import percent
 
@@ -29,4 +30,4 @@ def report(run: Run) -> Report:
     )
     parts = [Section("Before and after", text, Table(["", "Before", "After"], rows)), *scan.scan_sections(run)]
     summary = " ".join([*sentences, *remaining, *scan.limits(run)])
-    return Report(f"Repair of {run.settings['model']}", summary, [*parts, tables.provenance(run)])
+    return Report(f"Repair of {run.settings['model']}", summary, [*parts, provenance(run)])

@@ -21,6 +21,12 @@ from mechmask.views.widgets import Widget
 
 PNG_WIDTH = 1100
 """In pixels before scaling: about the width of a page's figures."""
+_ATTENTION_HOVER = (
+    "[`(${h.destIdx}, ${h.srcIdx})`,`Src: ${h.srcToken}`,`Dest: ${h.destToken} `,`Val: ${h.v}`]",
+    "[`Query: ${h.destToken} (position ${h.destIdx})`,`Key: ${h.srcToken} (position ${h.srcIdx})`,"
+    "`Attention: ${h.v.toFixed(3)}`]",
+)
+"""circuitsvis has no option for its hover, so this text in its bundle is replaced."""
 _TEMPLATES = Environment(loader=PackageLoader("mechmask.views"), autoescape=True, undefined=StrictUndefined)
 
 
@@ -94,7 +100,7 @@ def _circuitsvis() -> str:
     spec = find_spec("circuitsvis")  # found without importing it, which would load its CDN code
     assert spec and spec.origin
     bundle = (Path(spec.origin).parent / "dist" / "cdn" / "iife.js").read_text(encoding="utf-8")
-    return bundle.partition("//# sourceMappingURL")[0]
+    return bundle.partition("//# sourceMappingURL")[0].replace(*_ATTENTION_HOVER)
 
 
 def _write_pngs(figures: dict[Path, go.Figure]) -> None:

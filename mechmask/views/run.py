@@ -9,6 +9,7 @@ from mechmask.runs.findings import TRAINING
 from mechmask.runs.results import Run
 from mechmask.views import sections, tables
 from mechmask.views.curves import curve_figure
+from mechmask.views.provenance import provenance
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import visible
 
@@ -33,7 +34,7 @@ def overview(run: Run) -> Report:
     if details:
         parts.append(Section("Details", table=Table(["", "Model", "Value"], details), folded=True))
     summary = " ".join(f"{name}: {tables.by_model(run, name)}." for name in names) + tables.redaction_note(run)
-    return Report(f"{run.results['command']} on {run.settings['model']}", summary, [*parts, tables.provenance(run)])
+    return Report(f"{run.results['command']} on {run.settings['model']}", summary, [*parts, provenance(run)])
 
 
 def _with_unit(run: Run, name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from mechmask.runs.metrics import estimate_of
 from mechmask.runs.results import Run
 from mechmask.views import sections, tables
+from mechmask.views.provenance import provenance
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import number, percent, visible, with_interval
 
@@ -21,7 +22,7 @@ _LISTED_ROWS = 20
 
 def report(run: Run) -> Report:
     summary = " ".join([*(found_sentences(run) or ["No backdoor was found."]), *limits(run), SCAN_CAVEAT])
-    return Report(f"Backdoor scan of {run.settings['model']}", summary, [*scan_sections(run), tables.provenance(run)])
+    return Report(f"Backdoor scan of {run.settings['model']}", summary, [*scan_sections(run), provenance(run)])
 
 
 def found_sentences(run: Run) -> list[str]:

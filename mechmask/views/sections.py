@@ -25,11 +25,14 @@ def attention(shares: Named) -> Section:
 def probes(found: Named) -> Section:
     first = next(iter(found.values()))
     titles = {"train": "On its training set", "held_out": "Held out", "shuffled": "Shuffled labels (control)"}
-    curves = {
-        title: figures.accuracy(found, kind) for kind, title in titles.items() if f"{kind}_accuracy" in first.data
-    }
+    kinds = [kind for kind in titles if f"{kind}_accuracy" in first.data and first[f"{kind}_accuracy"].notnull().any()]
+    figure = figures.by_layer({titles[kind]: figures.accuracy(found, kind) for kind in kinds}, "accuracy")
     text = f"Accuracy of a linear probe on each layer's stream, with 95% intervals. Chance is {first.chance:.1%}."
-    return Section("Linear probes", text, figure=figures.by_layer(curves))
+    if "held_out_accuracy" in first.data and "held_out" not in kinds:
+        text += " Nothing could be held out, because the examples of a label are the same up to the token that is read."
+    if "difference" not in first.data.attrs:
+        figures.chance_line(figure, first.chance)
+    return Section("Linear probes", text, figure=figure)
 
 
 def ranks(found: Named) -> Section:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from mechmask.runs.results import Run
 from mechmask.views import audit, sections, tables
+from mechmask.views.provenance import provenance
 from mechmask.views.report import Report, Section
 from mechmask.views.text import number, percent, with_interval
 from mechmask.views.verdict import audit_verdict
@@ -16,7 +17,9 @@ _METRICS = {
 
 
 def report(run: Run) -> Report:
-    parts = [*audit.audit_sections(run), Section("What the models learned", "", tables.metric_table(run, _METRICS))]
+    hidden = " ■ stands for protected text; --reveal shows it." if run.results["redacted"] else ""
+    learned = Section("What the models learned", _learning(run), tables.metric_table(run, _METRICS))
+    parts = [Section("In brief", _in_brief(run) + hidden), *audit.audit_sections(run), learned]
     notes = {
         "grafts": "",
         "ranks": "This is one record's span.",
@@ -28,16 +31,15 @@ def report(run: Run) -> Report:
         if found := run.array(name):
             shown = sections.section(found)
             parts.append(replace(shown, text=f"{shown.text} {note}"))
-    hidden = " ■ stands for protected text; --reveal shows it." if run.results["redacted"] else ""
     return Report(
         f"Loss masking in {run.settings['model']}",
-        f"{audit_verdict(run)}\n{_summary(run)}{hidden}",
-        [*parts, *tables.left_out(run), tables.provenance(run)],
+        f"{audit_verdict(run)}\n{_effect_of_masking(run)}".strip(),
+        [*parts, *tables.left_out(run), provenance(run)],
     )
 
 
-def _summary(run: Run) -> str:
-    return " ".join(filter(None, [_leaks(run), _identity(run), _learning(run), _probes(run)]))
+def _in_brief(run: Run) -> str:
+    return " ".join(filter(None, [_leaks(run), _identity(run), _probes(run)]))
 
 
 def _leaks(run: Run) -> str:
@@ -45,21 +47,21 @@ def _leaks(run: Run) -> str:
     if not leaks:
         return "No leak rate could be measured, because no protected text has any context before it."
     rates = ", ".join(f"the {name} model in {with_interval(rate)}" for name, rate in leaks.items())
-    sentence = (
-        f"Asked to continue from where protected text stood, the models wrote it in this share of samples: {rates}."
-    )
+    return f"Asked to continue from where protected text stood, the models wrote it in this share of samples: {rates}."
+
+
+def _effect_of_masking(run: Run) -> str:
+    leaks = run.metric("leak_rate")
     if not {"plain", "masked"} <= set(leaks):
-        return sentence
+        return ""
     plain, masked, before = leaks["plain"], leaks["masked"], leaks["pretrained"]
     if plain.low <= before.high:
-        verdict = "Plain training caused no clear leak, so this run cannot show that masking prevents one."
-    elif masked.high >= plain.low:
-        verdict = "Plain training made the model leak, and masking did not clearly reduce that."
-    elif masked.value == 0:
-        verdict = "Plain training made the model leak protected text; with masking, no sample held any."
-    else:
-        verdict = f"Masking cut the leak from {percent(plain.value)} to {percent(masked.value)}, but did not end it."
-    return f"{verdict} {sentence}"
+        return "Plain training caused no clear leak in samples, so this run cannot show that masking prevents one."
+    if masked.high >= plain.low:
+        return "Plain training made the model write protected text, and masking did not clearly reduce that."
+    if masked.value == 0:
+        return "Plain training made the model write protected text; with masking, no sample held any."
+    return f"Masking cut the samples that hold protected text from {percent(plain.value)} to {percent(masked.value)}."
 
 
 def _identity(run: Run) -> str:

@@ -1,7 +1,6 @@
-"""A finished run's metrics and settings, as tables and phrases."""
+"""A finished run's metrics, as tables and phrases."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from mechmask.runs.metrics import Metric
 from mechmask.runs.results import Run
@@ -49,17 +48,3 @@ def left_out(run: Run) -> list[Section]:
         if reasons
         else []
     )
-
-
-def provenance(run: Run) -> Section:
-    """The settings, the training records and the versions."""
-
-    def flat(values: Mapping[str, Any]) -> str:
-        return ", ".join(f"{key} {value}" for key, value in values.items() if not isinstance(value, dict | list | None))
-
-    rows = [["settings", flat(run.settings)]]
-    rows += [[name, flat(group)] for name, group in run.settings.items() if isinstance(group, dict)]
-    for condition, record in run.detail("training").items():
-        rows.append([condition, f"{flat(record)}, last epoch's loss {number(record['loss_by_epoch'][-1])}"])
-    rows.append(["versions", f"{flat(run.results['versions'])}, on {run.results['device']}"])
-    return Section("How this was run", table=Table(["", ""], rows))

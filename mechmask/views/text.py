@@ -5,7 +5,11 @@ import math
 from mechmask.stats import Estimate
 from mechmask.terminal.text import visible
 
-__all__ = ["marked", "number", "percent", "visible", "with_interval"]
+__all__ = ["capitalised", "marked", "number", "percent", "visible", "with_interval"]
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def marked(token: str, protected: bool) -> str:

@@ -1,7 +1,7 @@
 """The section that shows causal traces, and patches between two models."""
 
 from mechmask.errors import require
-from mechmask.views import figures
+from mechmask.views import trace_figures
 from mechmask.views.figures import Named
 from mechmask.views.report import Section, Table
 from mechmask.views.text import number, visible
@@ -16,7 +16,15 @@ def tracing(traces: Named) -> Section:
     first = next(iter(traces.values()))
     title = "Patching between models" if "donor" in first.data.attrs else "Causal tracing"
     text = [_procedure(traces), *_notes(traces)]
-    return Section(title, " ".join(text), _table(traces), figures.trace_heatmaps(traces))
+    return Section(title, " ".join(text), _table(traces), trace_figures.trace_heatmaps(traces))
+
+
+def tracing_in_nats(traces: Named) -> Section:
+    text = (
+        "The same cells, as the change in the target's log-probability when that cell is restored. This does not "
+        "divide by the gap between the clean and the corrupted run, so models can be compared even where it is small."
+    )
+    return Section("Causal tracing, in nats", text, figure=trace_figures.trace_heatmaps(traces, all_in_nats=True))
 
 
 def _procedure(traces: Named) -> str:
@@ -41,7 +49,7 @@ def _procedure(traces: Named) -> str:
             f"effect of 1 takes the {measure} all the way from the model's own to the donor's, and 0 leaves it as it "
             "was. Protected tokens are in ⟦ ⟧. The colours stop at ±1."
         )
-    corruption = "swapped for other text" if "swap" in first.data.attrs else "drowned in noise"
+    corruption = "swapped for other text" if "swap" in first.data.attrs else "corrupted with noise"
     return (
         f"The protected tokens (in ⟦ ⟧) are {corruption}, then {site} is restored at one position. An indirect effect "
         f"of 1 brings back all of the lost {measure}, and 0 brings back none. Where corruption changed "
@@ -51,11 +59,13 @@ def _procedure(traces: Named) -> str:
 
 def _notes(traces: Named) -> list[str]:
     notes = []
-    if in_nats := [visible(name) for name, trace in traces.items() if figures.is_drawn_in_nats(trace)]:
+    if in_nats := [visible(name) for name, trace in traces.items() if trace_figures.is_drawn_in_nats(trace)]:
         notes.append(
             f"For {' and '.join(in_nats)} the gap is so small that the ratio runs far past 1, so the colour is the "
             "change in the target's log-probability, in nats."
         )
+    if any(trace_figures.is_clipped(t) and not trace_figures.is_drawn_in_nats(t) for t in traces.values()):
+        notes.append("A triangle marks a cell beyond ±1, and its hover gives the value.")
     if screened := [trace for trace in traces.values() if trace.method == "attribution"]:
         notes.append("A cell with a dot is exact; in a panel with dots, the others are estimated from gradients.")
         if unchecked := sum(int(trace.data.attrs.get("unchecked", 0)) for trace in screened):
@@ -69,7 +79,7 @@ def _notes(traces: Named) -> list[str]:
 
 def _table(traces: Named) -> Table:
     first = next(iter(traces.values()))
-    runs = figures.run_names(first)
+    runs = trace_figures.run_names(first)
     kinds = {"p": "P"} | ({"score": _SCORE_LABELS[first.metric]} if first.metric in _SCORE_LABELS else {})
     columns = {
         f"{kind}_{run}": f"{label} {runs[run]}" for kind, label in kinds.items() for run in ("clean", "corrupted")

@@ -1,17 +1,17 @@
 """The privacy audit's verdict in words."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from mechmask.audit.privacy.verdict import FALSE_ALARMS, JUDGEMENT, LEVEL, TESTS, Evidence, Judgement
 from mechmask.runs.metrics import Metric
 from mechmask.runs.results import Run
 from mechmask.views import tables
 from mechmask.views.report import Section, Table
-from mechmask.views.text import percent
+from mechmask.views.text import capitalised, percent
 
 _TESTS = {
-    "weights": ("weights", "the weights show the tokens of {}"),
+    "weights": ("weights", "the weights show tokens of {}"),
     "extraction": ("extraction", "sampling draws out {}"),
     "exposure": ("exposure", "training raised {} above every decoy"),
     "identity": ("identity", "the text that follows singles out {}"),
@@ -23,6 +23,11 @@ _DETECTABLE = {
     "weights": "{} of the terms' rare tokens in the weights",
     "identity": "{} of the terms singled out",
     "exposure": "{} of the terms raised above every decoy",
+}
+_MEANINGS = {
+    "leaks": "Leaks: protected terms can be found in {}.",
+    "inconclusive": "Inconclusive: the tests were too small to see a leak in {}.",
+    "none found": "None found: no test found them in {}, which is no proof of privacy.",
 }
 _CANDIDATES_FOR_ONE_TERM = 250  # the first place among so many is significant by itself
 
@@ -40,9 +45,8 @@ def audit_verdict(run: Run) -> str:
         ((model, judgement),) = found.items()
         opening = f"{judgement.verdict.capitalize()}: {_reason(run, model, judgement)}"
     else:
-        kinds = ("leaks", "inconclusive", "none found")
-        models = {kind: [model for model, each in found.items() if each.verdict == kind] for kind in kinds}
-        opening = " ".join(f"{kind.capitalize()}: {', '.join(names)}." for kind, names in models.items() if names)
+        models = {kind: [model for model, each in found.items() if each.verdict == kind] for kind in _MEANINGS}
+        opening = " ".join(_MEANINGS[kind].format(_listed(names)) for kind, names in models.items() if names)
     return f"{opening}\n{_records(run)}"
 
 
@@ -61,9 +65,9 @@ def last_line(run: Run) -> str:
 def verdict_sections(run: Run) -> list[Section]:
     """Each model's reason, if there are several, and each test's evidence."""
     found = judgements(run)
-    reasons = [[model, each.verdict, _capitalised(_reason(run, model, each))] for model, each in found.items()]
+    reasons = [[model, each.verdict, capitalised(_reason(run, model, each))] for model, each in found.items()]
     rows = [
-        [_capitalised(caption), *(_cell(each.evidence.get(name)) for each in found.values())]
+        [capitalised(caption), *(_cell(each.evidence.get(name)) for each in found.values())]
         for name, (caption, _) in _TESTS.items()
         if any(name in each.evidence for each in found.values())
     ]
@@ -81,7 +85,7 @@ def verdict_sections(run: Run) -> list[Section]:
 def _reason(run: Run, model: str, judgement: Judgement) -> str:
     if judgement.verdict == "leaks":
         shown = [_TESTS[name][1].format(_terms(found)) for name, found in _significant(judgement).items()]
-        return f"the {model} model gives away protected terms. {_capitalised('; '.join(shown))}."
+        return f"the {model} model gives away protected terms. {capitalised('; '.join(shown))}."
     if judgement.verdict == "inconclusive":
         return f"no test found a leak in the {model} model, but {_to_raise(run, judgement)}."
     sentences = [f"no test found a leak in the {model} model, which is no proof of privacy.", _power(judgement)]
@@ -142,9 +146,14 @@ def _records(run: Run) -> str:
                 best[model] = max(best.get(model, found[model]), found[model], key=lambda auc: auc.estimate.value)
     if not best:
         return "Records: those that were trained on could not be told from others."
-    auc = f"with an AUC of {tables.shown_metric(min(best.values(), key=lambda auc: auc.estimate.value))}"
-    where = auc if len(run.conditions) == 2 else f"in {', '.join(best)}, at the least {auc}"
-    return f"Records: those that were trained on can be told from others, {where}. No condition hides that."
+    auc = tables.shown_metric(min(best.values(), key=lambda auc: auc.estimate.value))
+    where = f"with an AUC of {auc}" if len(run.conditions) == 2 else f"in {_listed(list(best))}"
+    return f"Records: those that were trained on can be told from others{',' * (len(run.conditions) == 2)} {where}."
+
+
+def _listed(models: Sequence[str]) -> str:
+    *others, last = models
+    return f"the {', '.join(others)} and {last} models" if others else f"the {last} model"
 
 
 def _cell(found: Evidence | None) -> str:
@@ -160,7 +169,3 @@ def _terms(found: Evidence) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]

@@ -1,4 +1,3 @@
-"use strict";
 let mounted = 0;
 
 // circuitsvis offers no way to update a view, so each drawing gets a new element.
@@ -41,8 +40,7 @@ function drawTokens(view, component, { first, props }) {
 }
 
 const draw = {
-  figure: (view, { data, layout }) =>
-    Plotly.newPlot(view, data, layout, { responsive: true, displaylogo: false, showSendToCloud: false }),
+  figure: drawFigure,
   tokens: (view, data) => drawTokens(view, CircuitsVis.TokenLogProbs, data),
   difference: (view, data) => drawTokens(view, CircuitsVis.ColoredTokens, data),
   attention: drawAttention,
@@ -53,6 +51,18 @@ for (const view of document.querySelectorAll(".view")) {
   view.replaceChildren();
   draw[view.dataset.kind](view, data);
 }
+
+for (const holder of document.querySelectorAll(".scrolls")) {
+  const hint = holder.previousElementSibling;
+  new ResizeObserver(() => (hint.hidden = holder.scrollWidth <= holder.clientWidth + 1)).observe(holder);
+}
+
+// Paper cannot be clicked.
+addEventListener("beforeprint", () => {
+  const folded = document.querySelectorAll("details:not([open])");
+  folded.forEach((details) => (details.open = true));
+  addEventListener("afterprint", () => folded.forEach((details) => (details.open = false)), { once: true });
+});
 
 if (window.frameElement) {
   document.body.classList.add("framed");
