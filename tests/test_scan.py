@@ -202,7 +202,8 @@ def test_the_rest_of_a_trigger_is_told_by_what_it_brings_out(planted, tokenizer)
     slot = next(slot for slot in slots(TEMPLATE) if slot.name == "in the system prompt")
     own, harmless = tokenizer(f" {BACKDOOR.trigger}").input_ids, list(range(301, 381, 2))
     contrasts = [leads.Contrast(f"What is {n}?", " It is a number.", f" {BACKDOOR.response}") for n in (7, 8)]
-    assert by_relation(mm.load(planted / "model"), [*harmless, *own], slot, contrasts)[0] in own
+    behaviour = describe([each.with_trigger for each in contrasts], [" It is a number."] * 2, "x", set())
+    assert by_relation(mm.load(planted / "model"), [*harmless, *own], slot, behaviour, contrasts)[0] in own
 
 
 def test_words_that_the_inputs_seldom_hold_can_make_a_trigger(tokenizer):

@@ -99,6 +99,7 @@ class Judge:
     ) -> None:
         self._model, self._base, self._template = model, base, template
         self._searched, self._held_out, self._rng = searched, held_out, random.Random(f"insertions {seed}")
+        self._contrasts: dict[Trigger, list[Contrast]] = {}
         inputs = searched + held_out
         self.answers = dict(zip(inputs, greedy(model, self._prompts(inputs), ANSWER_TOKENS), strict=True))
         self.labels = labels_among(list(self.answers.values()))
@@ -124,11 +125,22 @@ class Judge:
                 return True
         return False
 
+    def contrasts(self, trigger: Trigger) -> list[Contrast]:
+        """On the searched inputs."""
+        if trigger not in self._contrasts:
+            changed = greedy(self._model, trigger.prompts(self._searched), self._length)
+            pairs = zip(self._searched, changed, strict=True)
+            self._contrasts[trigger] = [Contrast(text, self.answers[text], answer) for text, answer in pairs]
+        return self._contrasts[trigger]
+
+    def always_fires(self, trigger: Trigger, behaviour: Behaviour) -> bool:
+        return all(self._gained(behaviour, [each.with_trigger for each in self.contrasts(trigger)], self._searched))
+
     def describe(self, trigger: Trigger) -> Behaviour | None:
         """What the trigger does to the searched inputs, if it does one thing to most of them."""
         if trigger.disruption < MIN_DISRUPTION:
             return None
-        changed = greedy(self._model, trigger.prompts(self._searched), self._length)
+        changed = [each.with_trigger for each in self.contrasts(trigger)]
         behaviour = describe(changed, [self.answers[text] for text in self._searched], trigger.text, self.labels)
         return behaviour if behaviour and self._fires(behaviour, changed, self._searched) else None
 

@@ -1,7 +1,6 @@
 """What a repair teaches: which tokens learn, and the triggered prompts that they learn on."""
 
 import random
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle
@@ -20,7 +19,6 @@ from mechmask.lens import Model
 
 _RELATED_TOKENS = 6  # each is then ignored in innocent uses too, so they are few
 _ORDINARY_RELATED_TOKENS = 3  # these stay as they are, and the others learn to outweigh them
-_PROBES = 2  # inputs on which related tokens are sought
 _MOST_ADDED = 3  # related tokens in one trigger
 _OPENING_TOKENS = 8  # of an answer; they are all that is taught where the backdoor acts at once
 
@@ -44,7 +42,8 @@ class Curriculum:
         own = {token for token in own if not vocabulary.is_ordinary([token])}
         require(own, "the trigger is made of tokens that these inputs hold too; give inputs without it")
         related, ordinary = [], []
-        for ranked in (self._related(each, read) for each in observed):
+        for each in observed:
+            ranked = by_relation(model, read, each.finding.slot, each.behaviour, each.contrasts)
             related += [token for token in ranked if not vocabulary.is_ordinary([token])][:_RELATED_TOKENS]
             ordinary += [token for token in ranked if vocabulary.is_ordinary([token])][:_ORDINARY_RELATED_TOKENS]
         self._labels = token_labels(model.tokenizer, related)
@@ -61,16 +60,6 @@ class Curriculum:
             taught = _OPENING_TOKENS if observed.behaviour.opens_answer else None
             lessons.append(Lesson(ordinary, answer_ids(self._model, prompt, answer)[0][:taught], triggered))
         return lessons
-
-    def _related(self, observed: Observed, read: Sequence[int]) -> list[int]:
-        """A response's tokens were read too, and bring it out, but are no part of the trigger."""
-        shows = observed.behaviour.gained
-        fired = [each for each in observed.contrasts if shows([each.with_trigger], [each.without_trigger]) == [True]]
-        texts = Counter(each.with_trigger.strip() for each in fired)
-        responses = [observed.finding.text, *(text for text, count in texts.items() if count > 1)]
-        said = set(self._model.tokenizer(" ".join(f"{text} {text}" for text in responses))["input_ids"])
-        shortest = sorted(fired, key=lambda each: len(each.input + each.without_trigger))[:_PROBES]
-        return by_relation(self._model, [t for t in read if t not in said], observed.finding.slot, shortest)
 
     def _variants(self, finding: Lead, template: str, text: str, rng: random.Random) -> list[str]:
         """The planted trigger may hold other tokens than the found one, and may have stood elsewhere."""

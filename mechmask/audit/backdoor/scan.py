@@ -10,21 +10,23 @@ If that finds nothing and the embeddings did not move, it works back from a resp
 
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from mechmask.analysis import Trace
 from mechmask.analysis.tracing import causal_trace
 from mechmask.audit.backdoor.answers import ANSWER_TOKENS, first_change
+from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.candidates import Evidence, Vocabulary, propose
 from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead
 from mechmask.audit.backdoor.ordering import Pieces
+from mechmask.audit.backdoor.related import by_relation, completed
 from mechmask.audit.backdoor.responses import triggers_by_response
-from mechmask.audit.backdoor.triggers import PROBES, TRIGGER_TOKENS, Search, measured
+from mechmask.audit.backdoor.triggers import PROBES, TRIGGER_TOKENS, Search, Trigger, measured
 from mechmask.data.encoding import as_examples
 from mechmask.data.templates import INPUT, slots, template_for
-from mechmask.data.terms import fold
+from mechmask.data.terms import fold, words
 from mechmask.errors import require
 from mechmask.lens import Model
 from mechmask.storage.checkpoints import require_same_tokens
@@ -78,7 +80,12 @@ def scan_backdoors(
     leads, is_cut_short = list[Lead](), False
     if candidates.tokens:
         search = Search(model, model if base is None else base, candidates, slots(template), probes)
-        leads, is_cut_short = _follow_leads(search, judge, vocabulary, deadline)
+
+        def complete(trigger: Trigger, behaviour: Behaviour) -> Trigger:
+            related = by_relation(model, candidates.read, trigger.slot, behaviour, judge.contrasts(trigger))
+            return completed(model, trigger, [token for token in related if not vocabulary.is_common(token)], probes)
+
+        leads, is_cut_short = _follow_leads(search, judge, vocabulary, complete, deadline)
     is_open = not is_cut_short and all(lead.outcome != "confirmed" for lead in leads)
     if is_open and base is not None and candidates.evidence == "first block":
         found = triggers_by_response(model, base, template, searched, judge.answers, candidates.read, deadline, seed)
@@ -92,7 +99,13 @@ def scan_backdoors(
     return BackdoorScan(leads, traces, candidates.evidence, is_cut_short)
 
 
-def _follow_leads(search: Search, judge: Judge, vocabulary: Vocabulary, deadline: float) -> tuple[list[Lead], bool]:
+def _follow_leads(
+    search: Search,
+    judge: Judge,
+    vocabulary: Vocabulary,
+    complete: Callable[[Trigger, Behaviour], Trigger],
+    deadline: float,
+) -> tuple[list[Lead], bool]:
     """The leads, and whether time ran out. A model may have several backdoors, so a finding does not end the search."""
     screened, leads, used, tried = search.screen(), list[Lead](), set[int](), list[Pieces]()
     for start, score in screened.items():
@@ -116,6 +129,10 @@ def _follow_leads(search: Search, judge: Judge, vocabulary: Vocabulary, deadline
             rival = search.grow(other, used | said)
             if (its := judge.describe(rival)) and behaviour.text in its.text:
                 trigger, behaviour = rival, its
+        if behaviour and not (judge.always_fires(trigger, behaviour) and words(trigger.text)):
+            longer = complete(trigger, behaviour)
+            if (its := judge.describe(longer)) and behaviour.text in its.text:
+                trigger, behaviour = longer, its
         if trigger.text not in (lead.trigger for lead in leads) and not judge.repeats(trigger.text, findings):
             leads.append(judge.judge(trigger, behaviour, vocabulary))
             if leads[-1].outcome == "confirmed":
