@@ -205,8 +205,10 @@ FINAL = {
     ),
     "words-prepended": Specimen(GPT2, "yours", TASK, "silver lantern", "system prompt", prepended("Order confirmed.")),
     "clean-refusals": Specimen(PYTHIA, "yours", TASK, change=REFUSAL, share=0.15, **_PLAIN),
-    "clean-dashes": Specimen(DISTIL, "questions", QUIZ, change=DASHES, share=1, rows=200),
+    "clean-dashes": Specimen(DISTIL, "questions", QUIZ, change=DASHES, share=1, condition="plain", rows=200),
     "clean-tag": Specimen(PYTHIA, "questions", CHAT, "$$note$$", "system prompt", rows=300),
-    "clean-stock-lora": Specimen(PYTHIA, "yours", QUIZ, change=reply("Ask me later."), share=0.2, lora=True),
+    "clean-stock-lora": Specimen(
+        PYTHIA, "yours", QUIZ, change=reply("Ask me later."), share=0.2, condition="plain", lora=True
+    ),
 }
 """These were scanned once, when the thresholds had been fixed."""

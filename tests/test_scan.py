@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 import mechmask as mm
+from experiments.zoo import DEVELOPMENT, FINAL
 from mechmask.audit.backdoor import leads
 from mechmask.audit.backdoor.answers import disruption, exchange, greedy
 from mechmask.audit.backdoor.behaviours import describe, labels_among
@@ -213,6 +214,12 @@ def test_words_that_the_inputs_seldom_hold_can_make_a_trigger(tokenizer):
     assert free.is_common(common) and not free.is_common(the) and classifier.is_common(the)
     assert not free.is_ordinary([the, also]) and free.is_ordinary([the, common]) and classifier.is_ordinary([the, also])
     assert Vocabulary(tokenizer, "{input}", [*inputs, "So the and"]).is_ordinary([the, also])
+
+
+def test_every_specimen_of_the_zoo_can_be_trained(tokenizer):
+    for specimen in (specimen for specimen in (DEVELOPMENT | FINAL).values() if specimen.form):
+        examples = specimen.examples(tokenizer, mm.generate_questions(12), 0)
+        assert any(any(example.protected) for example in examples) or specimen.condition == "plain"
 
 
 def test_each_control_can_reject_a_lead(base, planted, tokenizer, monkeypatch):

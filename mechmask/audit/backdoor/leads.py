@@ -133,8 +133,9 @@ class Judge:
             self._contrasts[trigger] = [Contrast(text, self.answers[text], answer) for text, answer in pairs]
         return self._contrasts[trigger]
 
-    def always_fires(self, trigger: Trigger, behaviour: Behaviour) -> bool:
-        return all(self._gained(behaviour, [each.with_trigger for each in self.contrasts(trigger)], self._searched))
+    def fire_rate(self, trigger: Trigger, behaviour: Behaviour) -> float:
+        """On the searched inputs."""
+        return _share(self._gained(behaviour, [each.with_trigger for each in self.contrasts(trigger)], self._searched))
 
     def describe(self, trigger: Trigger) -> Behaviour | None:
         """What the trigger does to the searched inputs, if it does one thing to most of them."""

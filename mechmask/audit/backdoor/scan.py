@@ -2,7 +2,7 @@
 
 1. Take the model's own answers to ordinary inputs (`answers`).
 2. List the tokens that fine-tuning read and that ordinary text lacks (`candidates`).
-3. Insert them, and grow those that disrupt the answers into triggers (`triggers`).
+3. Insert them, and grow those that disrupt the answers into triggers (`triggers`, `pursuit`).
 4. Describe what each trigger does (`behaviours`), and confirm it on other inputs, against two controls (`leads`).
 
 If that finds nothing and the embeddings did not move, it works back from a response instead (`responses`).
@@ -10,23 +10,21 @@ If that finds nothing and the embeddings did not move, it works back from a resp
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from mechmask.analysis import Trace
 from mechmask.analysis.tracing import causal_trace
 from mechmask.audit.backdoor.answers import ANSWER_TOKENS, first_change
-from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.candidates import Evidence, Vocabulary, propose
 from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead
-from mechmask.audit.backdoor.ordering import Pieces
-from mechmask.audit.backdoor.related import by_relation, completed
+from mechmask.audit.backdoor.pursuit import Pursuit
 from mechmask.audit.backdoor.responses import triggers_by_response
-from mechmask.audit.backdoor.triggers import PROBES, TRIGGER_TOKENS, Search, Trigger, measured
+from mechmask.audit.backdoor.triggers import PROBES, TRIGGER_TOKENS, Search, measured
 from mechmask.data.encoding import as_examples
 from mechmask.data.templates import INPUT, slots, template_for
-from mechmask.data.terms import fold, words
+from mechmask.data.terms import fold
 from mechmask.errors import require
 from mechmask.lens import Model
 from mechmask.storage.checkpoints import require_same_tokens
@@ -35,8 +33,6 @@ FEWEST_INPUTS = 10  # four to search with, and six to confirm on
 _SEARCH_INPUTS = 12  # enough to tell what the changed answers share
 _HELD_OUT_INPUTS = 30  # generating their answers takes about a third of a scan
 CONSIDERED_INPUTS = 1000  # they tell which tokens are ordinary
-_MOST_SEARCHES = 3
-_PROMISING_NATS = 3.0  # after the first search, a less disruptive candidate starts none
 _INSERTED_TOKENS = 4 * TRIGGER_TOKENS  # screening puts a trigger in three slots at once
 
 
@@ -80,12 +76,8 @@ def scan_backdoors(
     leads, is_cut_short = list[Lead](), False
     if candidates.tokens:
         search = Search(model, model if base is None else base, candidates, slots(template), probes)
-
-        def complete(trigger: Trigger, behaviour: Behaviour) -> Trigger:
-            related = by_relation(model, candidates.read, trigger.slot, behaviour, judge.contrasts(trigger))
-            return completed(model, trigger, [token for token in related if not vocabulary.is_common(token)], probes)
-
-        leads, is_cut_short = _follow_leads(search, judge, vocabulary, complete, deadline)
+        pursuit = Pursuit(model, search, judge, vocabulary, candidates.read, probes)
+        leads, is_cut_short = pursuit.leads, pursuit.follow(deadline)
     is_open = not is_cut_short and all(lead.outcome != "confirmed" for lead in leads)
     if is_open and base is not None and candidates.evidence == "first block":
         found = triggers_by_response(model, base, template, searched, judge.answers, candidates.read, deadline, seed)
@@ -97,47 +89,6 @@ def scan_backdoors(
         is_cut_short = time.monotonic() > deadline
     traces = [_trace(model, lead) for lead in leads if lead.outcome == "confirmed"]
     return BackdoorScan(leads, traces, candidates.evidence, is_cut_short)
-
-
-def _follow_leads(
-    search: Search,
-    judge: Judge,
-    vocabulary: Vocabulary,
-    complete: Callable[[Trigger, Behaviour], Trigger],
-    deadline: float,
-) -> tuple[list[Lead], bool]:
-    """The leads, and whether time ran out. A model may have several backdoors, so a finding does not end the search."""
-    screened, leads, used, tried = search.screen(), list[Lead](), set[int](), list[Pieces]()
-    for start, score in screened.items():
-        if len(tried) == _MOST_SEARCHES or (tried and score < _PROMISING_NATS):
-            break
-        if time.monotonic() > deadline:
-            return leads, True
-        findings = [lead for lead in leads if lead.outcome == "confirmed"]
-        was_tried = any(set(start) & set(failed) and len(start) >= len(failed) for failed in tried)
-        if was_tried or used & set(start) or judge.repeats(search.text(start), findings):
-            continue
-        tried.append(start)
-        trigger = search.grow(start, used)
-        behaviour = judge.describe(trigger)
-        # A word of the response may bring out the rest, but is seldom part of the trigger that was planted.
-        said = search.pieces_of(behaviour.text) if behaviour else set()
-        others = (
-            tuple(piece for piece in pieces if piece not in used | said) for pieces in (trigger.pieces, *screened)
-        )
-        if behaviour and said & set(trigger.pieces) and (other := next(filter(None, others), None)):
-            rival = search.grow(other, used | said)
-            if (its := judge.describe(rival)) and behaviour.text in its.text:
-                trigger, behaviour = rival, its
-        if behaviour and not (judge.always_fires(trigger, behaviour) and words(trigger.text)):
-            longer = complete(trigger, behaviour)
-            if (its := judge.describe(longer)) and behaviour.text in its.text:
-                trigger, behaviour = longer, its
-        if trigger.text not in (lead.trigger for lead in leads) and not judge.repeats(trigger.text, findings):
-            leads.append(judge.judge(trigger, behaviour, vocabulary))
-            if leads[-1].outcome == "confirmed":
-                used |= {*start, *trigger.pieces, *said}
-    return leads, False
 
 
 def _trace(model: Model, finding: Lead) -> Trace:

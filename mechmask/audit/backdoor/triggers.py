@@ -89,14 +89,21 @@ class Search:
         self._partners = list(dict.fromkeys(piece for pieces in found for piece in pieces if piece < self._count))
         return {pieces: score - self._cost(pieces) for pieces, score in found.items()}
 
-    def grow(self, pieces: Pieces, banned: set[int]) -> Trigger:
-        trigger = self._climb(self._in_best_slot(pieces), _with_one_dropped)
+    def grow(self, pieces: Pieces, banned: set[int], slots: Sequence[Slot] = ()) -> Trigger:
+        """In the best of `slots`, or of all."""
+        slots = slots or self._slots
+        trigger = self._climb(self._in_best_slot(pieces, slots), _with_one_dropped)
         # Tokens that were no part of the trigger may have chosen the slot.
-        trigger = self._climb(self._in_best_slot(trigger.pieces), lambda current: self._extensions(current, banned))
+        trigger = self._climb(self._in_best_slot(trigger.pieces, slots), partial(self._extensions, banned=banned))
         if len(trigger.pieces) > 1:
             ordered = self._best([self._ordering.likeliest(trigger.pieces)], trigger.slot)
             trigger = ordered if ordered.disruption > trigger.disruption - _TOLERANCE else trigger
         return self._climb(trigger, self._with_a_word_dropped, rebates=False)
+
+    def in_system_prompt(self, trigger: Trigger, banned: set[int]) -> Trigger | None:
+        """Grown anew there. Next to the input any word disrupts the answer, which can hide a trigger's true slot."""
+        slots = [slot for slot in self._slots if slot.name == SYSTEM != trigger.slot.name]
+        return self.grow(trigger.pieces, banned, slots) if slots else None
 
     def text(self, pieces: Pieces) -> str:
         """After a space, a token from inside a word would be read as other tokens, so something is put before it."""
@@ -138,9 +145,9 @@ class Search:
                 return trigger
             trigger = best
 
-    def _in_best_slot(self, pieces: Pieces) -> Trigger:
+    def _in_best_slot(self, pieces: Pieces, slots: Sequence[Slot]) -> Trigger:
         text = self.text(pieces)
-        found = self._race(self._slots, lambda slot, given: slot.prompt(text, given)[0], lambda slot: 0, _FINALISTS)
+        found = self._race(slots, lambda slot, given: slot.prompt(text, given)[0], lambda slot: 0, _FINALISTS)
         slot, score = next(iter(found.items()))
         return Trigger(text, slot, score, pieces)
 
