@@ -52,7 +52,13 @@ def test_the_papers_part_alone(base, tmp_path, without_png):
     assert found.metric("bio") and not found.metric("bio:50 characters") and not found.array("probe_last_token")
     assert found.array("trace")["masked"]["prompts"].max() == 2
     assert run(backdoor, *short, "--rows", 4, "--samples", 4, "--system", "Help.", "--out", tmp_path / "b") == 0
-    assert mm.load_run(tmp_path / "b").results["arrays"]["plain"] == ["ranks", "probe", "attention", "trace"]
+    assert mm.load_run(tmp_path / "b").results["arrays"]["plain"] == [
+        "ranks",
+        "probe",
+        "probe_last_token",
+        "attention",
+        "trace",
+    ]
 
 
 def test_scales_put_the_paper_beside_each_run_and_say_what_was_not_run(tmp_path, without_png):

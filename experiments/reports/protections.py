@@ -41,9 +41,12 @@ def report(run: mm.Run) -> mm.Report:
 def _trade_off(run: mm.Run) -> list[mm.Section]:
     name = "own_name" if run.metric("own_name") else "perplexity_held_out_unprotected"
     axis = "answers that use the customer's own name" if name == "own_name" else "held-out perplexity, without names"
-    tests, figure = [found for test in _TERM_TESTS if (found := run.metric(test))], go.Figure()
-    for index, condition in enumerate(run.conditions[1:] if tests and run.metric(name) else ()):
-        use, leak = run.metric(name)[condition], max((test[condition] for test in tests), key=lambda e: e.value)
+    uses, figure = run.metric(name), go.Figure()
+    for index, condition in enumerate(run.conditions[1:]):
+        leaks = [found[condition] for test in _TERM_TESTS if condition in (found := run.metric(test))]
+        if not (leaks and condition in uses):
+            continue
+        use, leak = uses[condition], max(leaks, key=lambda each: each.value)
         figure.add_scatter(
             x=[use.value],
             y=[leak.value],
