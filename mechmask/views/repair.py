@@ -7,6 +7,8 @@ from mechmask.views.provenance import provenance
 from mechmask.views.report import Report, Section, Table
 from mechmask.views.text import percent
 
+_CAVEAT = "If the planted trigger is made of other tokens, it may still work."
+
 
 def report(run: Run) -> Report:
     def metric(name: str) -> Metric:
@@ -29,5 +31,5 @@ def report(run: Run) -> Report:
         "tokens innocently is affected too, and a trigger made of other tokens is not."
     )
     parts = [Section("Before and after", text, Table(["", "Before", "After"], rows)), *scan.scan_sections(run)]
-    summary = " ".join([*sentences, *remaining, *scan.limits(run)])
+    summary = " ".join([*sentences, *remaining, *scan.limits(run), _CAVEAT])
     return Report(f"Repair of {run.settings['model']}", summary, [*parts, provenance(run)])
