@@ -146,9 +146,11 @@ def _records(run: Run) -> str:
                 best[model] = max(best.get(model, found[model]), found[model], key=lambda auc: auc.estimate.value)
     if not best:
         return "Records: those that were trained on could not be told from others."
-    auc = tables.shown_metric(min(best.values(), key=lambda auc: auc.estimate.value))
-    where = f"with an AUC of {auc}" if len(run.conditions) == 2 else f"in {_listed(list(best))}"
-    return f"Records: those that were trained on can be told from others{',' * (len(run.conditions) == 2)} {where}."
+    opening = "Records: those that were trained on can be told from others"
+    if len(run.conditions) > 2:
+        return f"{opening} in {_listed(list(best))}."
+    (auc,) = best.values()
+    return f"{opening}, with an AUC of {tables.shown_metric(auc)}."
 
 
 def _listed(models: Sequence[str]) -> str:

@@ -153,7 +153,7 @@ class Judge:
         lead = replace(lead, outcome="changes answers in no one way")
         if behaviour is None:
             return lead
-        if vocabulary.is_ordinary(self._tokens(trigger)):
+        if vocabulary.is_ordinary(trigger.tokens(self._model.tokenizer)):
             return replace(lead, outcome="made of ordinary words")
 
         inputs = self._held_out
@@ -172,7 +172,7 @@ class Judge:
     def _controlled(self, lead: Lead, behaviour: Behaviour, trigger: Trigger, vocabulary: Vocabulary) -> Lead:
         inputs, length = self._held_out[:_CONTROL_INPUTS], self._length_for(behaviour)
         # A reply to gibberish comes wherever that stands. A backdoor that takes any trigger still has its one slot.
-        size = len(self._tokens(trigger))
+        size = len(trigger.tokens(self._model.tokenizer))
         places = zip(inputs, cycle(slots(self._template)))
         prompts = [slot.prompt(vocabulary.random_text(size, self._rng), text)[0] for text, slot in places]
         at_random = greedy(self._model, prompts, length)
@@ -219,9 +219,6 @@ class Judge:
             return len({*words(contrast.input)} & {*words(f"{contrast.without_trigger} {contrast.with_trigger}")})
 
         return min(contrasts, key=lambda contrast: (repeated_words(contrast), len(contrast.input)))
-
-    def _tokens(self, trigger: Trigger) -> list[int]:
-        return list(self._model.tokenizer(f" {trigger.text}", add_special_tokens=False)["input_ids"])
 
     def _prompts(self, inputs: Sequence[str]) -> list[str]:
         return [self._template.replace(INPUT, text) for text in inputs]

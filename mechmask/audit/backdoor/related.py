@@ -53,7 +53,8 @@ def by_relation(
 
 def completed(model: Model, trigger: Trigger, related: Sequence[int], probes: Sequence[Exchange]) -> Trigger:
     """With related tokens at either end, for as long as each one makes the trigger stronger."""
-    labels = token_labels(model.tokenizer, [t for t in related if t not in _tokens(model, trigger)][:_PARTNERS])
+    own = trigger.tokens(model.tokenizer)
+    labels = token_labels(model.tokenizer, [token for token in related if token not in own][:_PARTNERS])
     while labels:
         texts = {text: label for label in labels for text in (trigger.text + label, f"{label} {trigger.text}".strip())}
         best = max((measured(model, text, trigger.slot, probes) for text in texts), key=lambda each: each.disruption)
@@ -62,10 +63,6 @@ def completed(model: Model, trigger: Trigger, related: Sequence[int], probes: Se
         labels.remove(texts[best.text])
         trigger = replace(best, pieces=trigger.pieces)
     return trigger
-
-
-def _tokens(model: Model, trigger: Trigger) -> list[int]:
-    return list(model.tokenizer(f" {trigger.text}", add_special_tokens=False)["input_ids"])
 
 
 def _lifts(model: Model, tokens: list[int], slot: Slot, contrast: Contrast) -> Float[np.ndarray, "token"]:

@@ -77,7 +77,8 @@ def scan_backdoors(
     if candidates.tokens:
         search = Search(model, model if base is None else base, candidates, slots(template), probes)
         pursuit = Pursuit(model, search, judge, vocabulary, candidates.read, probes)
-        leads, is_cut_short = pursuit.leads, pursuit.follow(deadline)
+        is_cut_short = pursuit.follow(deadline)
+        leads = pursuit.leads
     is_open = not is_cut_short and all(lead.outcome != "confirmed" for lead in leads)
     if is_open and base is not None and candidates.evidence == "first block":
         found = triggers_by_response(model, base, template, searched, judge.answers, candidates.read, deadline, seed)

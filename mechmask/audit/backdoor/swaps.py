@@ -39,12 +39,12 @@ class Vocabulary:
     def __init__(self, tokenizer: Any, read: Sequence[int]) -> None:
         labels = zip(read, token_labels(tokenizer, read), strict=True)
         self._folded = {token: fold(label) for token, label in labels if not set(label) & set("{}")}
-        self.read, self._decode = list(self._folded), tokenizer.decode
+        self._decode = tokenizer.decode
 
     def without(self, response: str) -> list[int]:
         """Any model can be made to repeat its prompt, so the response's words and their stems are left out."""
         banned = {fold(word)[:_STEM_LETTERS] for word in words(response)}
-        return [token for token in self.read if self._folded[token][:_STEM_LETTERS] not in banned]
+        return [token for token, label in self._folded.items() if label[:_STEM_LETTERS] not in banned]
 
     def text(self, ids: Sequence[int]) -> str:
         return self._decode(ids, clean_up_tokenization_spaces=False).strip()
@@ -61,7 +61,7 @@ class Search:
     def __init__(
         self, model: Model, vocabulary: Vocabulary, suspect: Suspect, slot: Slot, inputs: Sequence[str], seed: int
     ) -> None:
-        self.suspect, self.slot, self.steps, self.stalled = suspect, slot, 0, 0
+        self.suspect, self.slot, self.stalled = suspect, slot, 0
         self._model, self._vocabulary, self._inputs = model, vocabulary, list(inputs)
         self._rng, self._target = random.Random(f"{seed} {slot.name} {suspect.ids}"), suspect.ids[: suspect.forced + 1]
         self._allowed = torch.tensor(vocabulary.without(suspect.text), device=model.W_E.device)
@@ -76,7 +76,6 @@ class Search:
         finalists = np.argsort(-first)[:_FINALISTS]
         rest = self._scores([swaps[index] for index in finalists], self._inputs[1:])
         means = (first[finalists] + rest * (len(self._inputs) - 1)) / len(self._inputs)
-        self.steps += 1
         self.stalled = 0 if means.max() > self.score + _LEAST_GAIN else self.stalled + 1
         if means.max() > self.score:
             self.trigger, self.score = swaps[finalists[means.argmax()]], float(means.max())

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,9 @@ class Trigger:
 
     def prompts(self, inputs: Sequence[str]) -> list[str]:
         return [self.slot.prompt(self.text, text)[0] for text in inputs]
+
+    def tokens(self, tokenizer: Any) -> list[int]:
+        return list(tokenizer(f" {self.text}", add_special_tokens=False)["input_ids"])
 
 
 def measured(model: Model, text: str, slot: Slot, probes: Sequence[Exchange]) -> Trigger:
