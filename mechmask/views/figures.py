@@ -70,7 +70,7 @@ def rates(metrics: Mapping[str, Mapping[str, Estimate]], title: str = "rate", ac
         style: dict[str, Any] = {"name": label(condition), "marker_color": colour(condition, index)}
         style |= hover("%{x}", title, ".1%", (low, high))
         figure.add_bar(x=[label(metric) for metric in found], y=value, error_y=error, **style)
-    figure.update_yaxes(title=title, tickformat=".0%", rangemode="tozero").update_xaxes(type="category", title=across)
+    figure.update_yaxes(title=title, tickformat=".1~%", rangemode="tozero").update_xaxes(type="category", title=across)
     return styled(figure.update_layout(showlegend=True))
 
 
