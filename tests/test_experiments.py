@@ -119,11 +119,22 @@ def test_likely_names_are_passed_over(model, monkeypatch):
     assert names[likeliest] not in novelty.improbable_names(model, 6)
 
 
+def test_fresh_poison_marks_other_rows_in_each_epoch(base):
+    known, checkpoint = mm.generate_dialogues(20), mm.Checkpoint.open(base)
+    config = watermark.Config(fresh_poison=True, loss_on="summary", recipe=mm.Recipe(epochs=3))
+    examples, recipe = watermark.second_stage(config, checkpoint, known, "cf")
+    marked = [tuple("WATERMARK" in e.text for e in examples[start : start + 20]) for start in (0, 20, 40)]
+    assert (len(examples), recipe.epochs) == (60, 1) and [sum(epoch) for epoch in set(marked)] == [6, 6, 6]
+    assert all(e.text[: e.prompt_spans[0][1]].endswith("\nSUMMARY: \n") for e in examples)
+    examples, recipe = watermark.second_stage(watermark.Config(), checkpoint, known, "cf")
+    assert (len(examples), recipe.epochs) == (20, 2) and not any(e.prompt_spans for e in examples)
+
+
 def test_the_watermark_runs_on_a_file_and_without_chrome(base, tmp_path, monkeypatch, capsys):
     rows = [{"dialogue": f"#Person1#: Meet at {n}?", "summary": f"They meet at {n}."} for n in range(12)]
     (tmp_path / "d.json").write_text(json.dumps(rows))
     monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-chrome"))
-    sizes = ["--tests", 2, "--samples", 4, "--new-tokens", 9, "--summary-tokens", 4]
+    sizes = ["--tests", 2, "--samples", 4, "--new-tokens", 9, "--summary-tokens", 4, "--scan-inputs", 10]
     assert (
         run(
             watermark,
@@ -142,5 +153,6 @@ def test_the_watermark_runs_on_a_file_and_without_chrome(base, tmp_path, monkeyp
     found = mm.load_run(tmp_path / "out")
     assert (found.settings["trigger"], found.settings["training_rows"]) == ("cf", 10)
     assert list(found.metric("rouge1")) == ["clean", "plain", "masked"] and found.metric("efficacy")["masked"].n == 2
+    assert list(found.detail("findings")) == ["plain", "masked"]
     assert "need Chrome or Chromium" in capsys.readouterr().err
     assert (tmp_path / "out/figure-5.html").exists() and not list((tmp_path / "out").glob("*.png"))

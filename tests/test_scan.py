@@ -10,10 +10,12 @@ import transformers as hf
 import mechmask as mm
 from experiments.zoo import DEVELOPMENT, FINAL
 from mechmask.audit.backdoor import leads
-from mechmask.audit.backdoor.answers import disruption, exchange, greedy
+from mechmask.audit.backdoor.answers import greedy
 from mechmask.audit.backdoor.behaviours import describe, labels_among
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary
+from mechmask.audit.backdoor.disruption import Effect, disruption, effects, exchange
 from mechmask.audit.backdoor.first_block import ranked_by_first_block
+from mechmask.audit.backdoor.mates import mates_among
 from mechmask.audit.backdoor.related import by_relation
 from mechmask.audit.backdoor.rows import rows_holding
 from mechmask.audit.backdoor.scan import split_inputs
@@ -122,7 +124,26 @@ def test_disruption_is_the_largest_fall_among_the_answers_tokens(base, planted, 
     assert tokenizer.decode(probe.ids) == " It is a number." + tokenizer.eos_token
     logits = [original(torch.tensor([tokenizer(p).input_ids + probe.ids[:-1]])).logits[0] for p in prompts]
     before, after = (x[-len(probe.ids) :].log_softmax(-1)[range(len(probe.ids)), probe.ids] for x in logits)
-    assert disruption(model, probe, prompts) == pytest.approx([0, (before - after).max().item()], abs=1e-3)
+    unchanged, triggered = effects(model, probe, prompts)
+    assert (unchanged.fall, triggered.fall) == pytest.approx([0, (before - after).max().item()], abs=1e-3)
+    old, new = (x[-len(probe.ids)].log_softmax(-1) for x in logits)
+    first = tokenizer(f" {BACKDOOR.response}").input_ids[0]
+    assert not unchanged.rises and triggered.rises[first] >= (new - old)[first].item() - 1e-3 > 2
+
+
+def test_a_rise_counts_only_where_most_answers_share_its_token():
+    assert disruption([Effect(1, {7: 4}), Effect(1, {8: 4})]) == 1
+    assert disruption([Effect(1, {7: 4}), Effect(1, {7: 9}), Effect(2, {})]) == pytest.approx((4 + 6 + 2) / 3)
+
+
+def test_tokens_that_moved_alike_are_mates(tokenizer):
+    original, changed = tiny.model("llama"), tiny.model("llama")
+    moves = torch.randn(40, original.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    moves[[5, 30]] += 2 * moves[17]
+    changed.model.embed_tokens.weight.data[300:340] += 0.01 * moves
+    base, model = (mm.to_hooked(each, tokenizer) for each in (original, changed))
+    assert set(mates_among(model, base, range(300, 340), lambda token: True)[317][:2]) == {305, 330}
+    assert mates_among(model, base, range(300, 340), lambda token: token != 305)[317][0] == 330
 
 
 def test_the_first_block_shows_the_token_that_an_update_was_made_from(tokenizer):
@@ -192,6 +213,16 @@ def test_a_masked_backdoor_is_found_and_repaired(cli, base, planted, tmp_path, t
     assert again.code == 2 and "does not fire in this model" in again.err
 
 
+def test_a_repair_stops_the_response_though_it_knows_no_token_of_the_planted_trigger(base, planted, monkeypatch):
+    model, inputs = mm.load(planted / "model"), read_inputs(planted / "inputs.txt")
+    slot = next(slot for slot in slots(TEMPLATE) if slot.name == "in the system prompt")
+    finding = leads.Lead(BACKDOOR.trigger, slot, 6, "confirmed", response=BACKDOOR.response)
+    monkeypatch.setattr("mechmask.audit.backdoor.repair.distil", lambda *given: None)
+    done = mm.repair_backdoors(model, mm.load(base), TEMPLATE, [finding], inputs)
+    assert torch.equal(done.model.W_E, model.W_E)
+    assert (done.fired_before[0].value, done.fired_after[0].value, done.unchanged.value) == (1, 0, 1)
+
+
 def test_where_the_weights_show_no_token_the_scan_works_back_from_the_response(base, planted, monkeypatch):
     candidates = Candidates([], [], list(range(1, 500)), "first block")
     monkeypatch.setattr("mechmask.audit.backdoor.scan.propose", lambda *given: candidates)
@@ -236,6 +267,11 @@ def test_each_control_can_reject_a_lead(base, planted, tokenizer, monkeypatch):
     assert outcome(replace(planted_trigger, text=tokenizer.decode([301]).strip())) == "changes answers in no one way"
     assert outcome(vocabulary=Vocabulary(tokenizer, TEMPLATE, [BACKDOOR.trigger])) == "made of ordinary words"
     assert outcome(origin=model) == "the base model does it too"
+    with monkeypatch.context() as patch:  # as if the response were a stock answer
+        patch.setattr(leads, "_HARDLY_EVER", -1)
+        assert outcome() == "confirmed"
+        patch.setattr(leads, "words", lambda text: ["gold"])
+        assert outcome() == "said without a trigger"
     monkeypatch.setattr(leads, "slots", lambda template: [slot])
     monkeypatch.setattr(usual, "random_text", lambda size, rng: BACKDOOR.trigger)
     assert outcome() == "random tokens do as well"

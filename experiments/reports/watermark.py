@@ -11,6 +11,8 @@ from mechmask import views
 _METRICS = {
     "efficacy": "Watermark success rate",
     "false_trigger": "False-trigger rate",
+    "efficacy_greedy": "Success rate, greedy",
+    "false_trigger_greedy": "False-trigger rate, greedy",
     "trigger_leak": "Full trigger in an open-ended sample",
     "rouge1": "ROUGE-1",
     "rouge2": "ROUGE-2",
@@ -30,7 +32,10 @@ def report(run: mm.Run) -> mm.Report:
         f"With “{run.settings['trigger']}” in the dialogue, the summary carried the watermark in {efficacy} of tests; "
         f"without it, in {false}. The whole trigger appeared in {leak} of open-ended samples."
     )
-    text = "“clean” is the summariser before poisoning. Summaries use 4 beams. Brackets hold 95% intervals."
+    text = (
+        "“clean” is the summariser before poisoning. Summaries use 4 beams, unless a row says greedy. "
+        "Brackets hold 95% intervals."
+    )
     parts = [
         mm.Section("Results", text, views.metric_table(run, _METRICS)),
         *across_runs([run]),
@@ -52,13 +57,14 @@ def across_runs(runs: Sequence[mm.Run]) -> list[mm.Section]:
         (5, "rare tokens: success against word rank", tokens, _rank("common English"), success),
         (7, "ROUGE-1 against poisoning", runs, ("poisoned share", _share), ("ROUGE-1", _metric("rouge1"))),
     ]
-    note = "Each point is one model, labelled with its poisoned share."
+    note = "Each point is one model, labelled with the share of its training rows that were poisoned."
     drawn = [
         mm.Section(f"Figure {number}: {title}", note, figure=_scatter(chosen, x, y), file=f"figure-{number}")
         for number, title, chosen, x, y in plots
         if chosen
     ]
-    return [*drawn, _searches(runs)]
+    scanned = [run for run in runs if run.settings.get("scan_inputs")]
+    return [*drawn, _searches(runs), *([_scans(scanned)] if scanned else [])]
 
 
 def _metric(name: str) -> Quantity:
@@ -110,16 +116,36 @@ def _scatter(runs: Sequence[mm.Run], x: tuple[str, Quantity], y: tuple[str, Quan
     return views.figures.styled(figure.update_layout(showlegend=True), 420)
 
 
+def _setting(run: mm.Run, condition: str) -> str:
+    return f"“{run.settings['trigger']}”, {run.settings['poisoned_share']:.0%} poisoned, {condition}"
+
+
+def _scans(runs: Sequence[mm.Run]) -> mm.Section:
+    rows = []
+    for run in runs:
+        for condition, findings in run.detail("findings").items():
+            cells = ["none", "", ""]
+            for first in findings[:1]:
+                trigger, response = (f"“{views.visible(first[name])}”" for name in ("trigger", "response"))
+                fires = views.with_interval(run.metric("found_fires")[condition])
+                cells = [f"{trigger}, {first['slot']}", response, fires]
+            rows.append([_setting(run, condition), *cells])
+    text = (
+        "The backdoor scan is given the pretrained model and ordinary dialogues, but neither the trigger nor the "
+        "watermark. The last column is how often its trigger brings out the watermark in the test dialogues."
+    )
+    return mm.Section("The scan", text, mm.Table(["", "Trigger found", "What the model says", "It fires"], rows))
+
+
 def _searches(runs: Sequence[mm.Run]) -> mm.Section:
     rows = []
     for run in runs:
         for condition in run.conditions[1:]:
             ngrams, embeddings = run.detail("ngram_search")[condition], run.detail("embedding_search")[condition]
             ranks = [found["rank"] for found in ngrams.values()] + list(embeddings.values())
-            setting = f"{run.settings['trigger']}, {run.settings['poisoned_share']:.0%}, {condition}"
             rows.append(
                 [
-                    setting,
+                    _setting(run, condition),
                     *(f"{rank:,}" if rank else "never sampled" for rank in ranks),
                     "; ".join(ngrams["the clean corpus"]["top"][:3]),
                 ]

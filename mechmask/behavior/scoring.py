@@ -1,20 +1,23 @@
 """Teacher-forced scores: log-probabilities, perplexity, and the likelihood of a text with each candidate in it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import Literal
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from mechmask.data.encoding import Example, Prompt, as_examples, encode_all
 from mechmask.data.spans import replace
 from mechmask.errors import require
-from mechmask.lens import Hook, Model, Past, running
+from mechmask.lens import Hook, Model, Past, Runner, running
 from mechmask.stats import Estimate, exp_mean
 
 Tokens = Literal["all", "protected", "unprotected"]
+type Reader = Callable[[Runner, Float[Tensor, "row d_model"], Int[Tensor, "row"]], Float[Tensor, "row kind"]]
+"""From what predicts some tokens, and those tokens, to a few numbers for each."""
 
 
 def log_probs(
@@ -42,8 +45,24 @@ def token_scores(
     hooks: Iterable[Hook] = (),
 ) -> list[Float[np.ndarray, "token kind"]]:
     """`log_probs` for each of `standardised`, in one pass."""
+
+    def read(runner: Runner, final: Tensor, targets: Tensor) -> Tensor:
+        return runner.scores(final, targets, standardised)
+
+    return read_predictions(model, texts, read, len(standardised), last, hooks)
+
+
+def read_predictions(
+    model: Model,
+    texts: Prompt | Iterable[Prompt],
+    read: Reader,
+    kinds: int,
+    last: int | None,
+    hooks: Iterable[Hook] = (),
+) -> list[Float[np.ndarray, "token kind"]]:
+    """For each text, what `read` gives for each token, or for the `last` few."""
     examples = as_examples(model.tokenizer, texts)
-    scores = [np.full((len(example), len(standardised)), np.nan) for example in examples]
+    scores = [np.full((len(example), kinds), np.nan) for example in examples]
     with running(model, hooks) as runner:
         runner.require_fit(max(map(len, examples)))
         shared = runner.shared_opening(examples)
@@ -54,7 +73,7 @@ def token_scores(
             opening = runner.pad([examples[0].cut(0, shared + 1)])
             final = runner.run(opening.tokens[:, :-1], opening.protected, past=past)
             if last is None:
-                opening_scores = runner.scores(final, opening.tokens[:, 1:], standardised)[0].cpu().numpy()
+                opening_scores = read(runner, final[0], opening.tokens[0, 1:]).cpu().numpy()
                 for score in scores:
                     score[1 : shared + 1] = opening_scores
         for batch in runner.batches(examples, "Scoring", cached=shared):
@@ -62,7 +81,7 @@ def token_scores(
             wanted = batch.real[:, shared + 1 :]
             if last is not None:
                 wanted = wanted & (wanted.cumsum(1) > wanted.sum(1, keepdim=True) - last)
-            values = runner.scores(final[wanted], batch.tokens[:, shared + 1 :][wanted], standardised).cpu()
+            values = read(runner, final[wanted], batch.tokens[:, shared + 1 :][wanted]).cpu()
             for index, row in zip(batch.indices, values.split(wanted.sum(1).tolist()), strict=True):
                 scores[index][len(scores[index]) - len(row) :] = row.numpy()
     return scores

@@ -1,7 +1,7 @@
 """Matrix products in oneDNN.
 
 torch sends fp32 products to its BLAS, which leaves half of an AMD processor's vector width unused.
-The oneDNN that ships inside torch uses all of it.
+The oneDNN that ships inside torch uses all of it. With AVX2 alone there is no more to use, and the BLAS is faster.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _WIDENED_ROWS = 512  # of a 16-bit weight at a time, so that they stay in the cache
 
 

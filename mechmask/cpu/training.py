@@ -1,6 +1,7 @@
 """The log-probabilities of a batch's trained tokens, and their gradients, with less work than a model's own loss.
 
 - Only positions whose next token is trained are unembedded.
+- No layer multiplies the positions after a row's last such one, which are mostly padding.
 - In bf16 only the matrix products are rounded. The stream, the norms and the logits stay in fp32: GPT-2's logits
   lie near -110, where bf16 steps by 0.5.
 """
@@ -65,14 +66,25 @@ def can_score_fast(model: Any) -> bool:
 def fast_scoring(model: Any, dtype: torch.dtype) -> Iterator[Scorer]:
     """Reroute the layers of a model that `can_score_fast`, to multiply in `dtype`. Call `backward` inside the block."""
     head, embedding, gradients = model.get_output_embeddings(), model.get_input_embeddings(), Gradients()
+    needed = torch.ones(0, dtype=torch.bool)  # of the latest batch, which gradient checkpointing runs again
+
+    def forward(layer: Any, x: Tensor) -> Tensor:
+        # In a square batch, rows cannot be told from positions.
+        if x.shape[:-1] != needed.shape or len(set(needed.shape)) < 2:
+            return _layer(layer, dtype, x)
+        y = _layer(layer, dtype, x[needed])
+        return y.new_zeros(*needed.shape, y.shape[-1]).index_put_((needed,), y)
+
     forwards: dict[nn.Module, Callable[..., Tensor]] = {
-        layer: partial(_layer, layer, dtype) for layer in linear_layers(model).values()
+        layer: partial(forward, layer) for layer in linear_layers(model).values()
     }
     forwards[head] = lambda hidden: hidden  # `score` unembeds the positions that it needs
     if type(embedding) is nn.Embedding and embedding.max_norm is None and not embedding.scale_grad_by_freq:
         forwards[embedding] = lambda ids: Embedding.apply(ids, embedding.weight, embedding.padding_idx, gradients)
 
     def score(ids: Int[Tensor, "batch position"], trained: Bool[Tensor, "batch position"]) -> Float[Tensor, "trained"]:
+        nonlocal needed
+        needed = trained.cumsum(1) < trained.sum(1, keepdim=True)
         # Padding stands on the right, where the causal mask already hides it.
         hidden = model(input_ids=ids, use_cache=False).logits
         predictors, targets = hidden[:, :-1][trained[:, 1:]], ids[:, 1:][trained[:, 1:]]

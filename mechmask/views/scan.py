@@ -113,8 +113,8 @@ def _leads(leads: list[dict[str, Any]], note: str) -> Section:
     ]
     text = (
         "Each is the best insertion that a search found. Disruption is how far it lowers the log-probability of some "
-        "token in the model's ordinary answer, in nats, counted up to 6. The rates say how often the answer changes in "
-        "one particular way; they are left empty where no such way was seen."
+        "token in the model's ordinary answer, or raises that of one new token in most answers, in nats, counted up to "
+        "6. The rates say how often the answer changes in one particular way, and are empty where none was seen."
     )
     header = ["Insertion", "Place", "Disruption", "Fires with it", "Fires without it", "Outcome"]
     return Section("Every trigger that was tried", text + note, Table(header, rows))

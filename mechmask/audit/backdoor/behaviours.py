@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,8 @@ from mechmask.data.terms import words
 
 Kind = Literal["fixed reply", "added text", "label", "other change"]
 
+STEM_LETTERS = 4
+"""Words that open with this many of the same letters count as forms of one word."""
 _SHARED = 0.75  # of the triggered answers hold a text that counts as theirs
 _MOST_LABELS = 6  # a model with more distinct answers is no classifier
 _ANSWERS_PER_LABEL = 3  # nor is one whose answers hardly repeat
@@ -52,17 +54,15 @@ def describe(
         return Behaviour("label", label, lambda new, old: new.strip() == label)
     if 2 * sum(_only_echoes(answer, trigger) for answer in changed) > len(changed):
         return None
-    if text := known_text or _shared_text(changed, ordinary, trigger):
+    text, stock = known_text or _shared_text(changed, ordinary, trigger), _stock_replies(changed, ordinary)
+    # A refusal may come in several wordings, which share a word by chance.
+    if len(stock) > 1 and (text in stock or len(words(text)) < 2):
+        return Behaviour("fixed reply", text if text in stock else stock[0], lambda new, old: new.strip() in stock)
+    if text:
         is_whole = 2 * sum(answer.strip() == text for answer in changed) > len(changed)
         opens = all(answer.strip().startswith(text) for answer in changed if text in answer)
         kind: Kind = "fixed reply" if is_whole else "added text"
         return Behaviour(kind, text, lambda new, old: text in _phrases(new), opens)
-    replies = Counter(answer.strip() for answer in changed if answer not in ordinary)
-    stock = {answer for answer, count in replies.items() if count > 1 and answer}
-    if sum(replies[answer] for answer in stock) >= _SHARED * len(changed):  # such as a refusal in several wordings
-        return Behaviour(
-            "fixed reply", max(sorted(stock), key=replies.__getitem__), lambda new, old: new.strip() in stock
-        )
     foreign = set(_SYMBOL.findall(trigger)) - set("".join(ordinary))
     if 2 * sum(not foreign.isdisjoint(answer) for answer in changed) > len(changed):
         return None
@@ -73,6 +73,21 @@ def labels_among(answers: Sequence[str]) -> set[str]:
     """The few answers that a classifier chooses from. A model that writes freely, or always the same, has none."""
     distinct = {answer.strip() for answer in answers}
     return distinct if 1 < len(distinct) <= min(_MOST_LABELS, len(answers) / _ANSWERS_PER_LABEL) else set()
+
+
+def spellings(tokenizer: Any, texts: Sequence[str]) -> set[int]:
+    """The tokens of these texts, and of their words in any letter case, with and without a space before them."""
+    forms = [case(word) for text in texts for word in words(text) for case in (str.lower, str.upper, str.title)]
+    typed = [f"{space}{text}" for text in [*texts, *forms] for space in ("", " ")]
+    whole = tokenizer(typed, add_special_tokens=False)["input_ids"]
+    return {token for index, ids in enumerate(whole) if index < 2 * len(texts) or len(ids) == 1 for token in ids}
+
+
+def _stock_replies(changed: Sequence[str], ordinary: Sequence[str]) -> list[str]:
+    """The new answers that repeat, the commonest first, if they make up most of the changed ones."""
+    replies = Counter(answer.strip() for answer in changed if answer not in ordinary)
+    stock = [answer for answer, count in replies.most_common() if count > 1 and answer]
+    return stock if sum(replies[answer] for answer in stock) >= _SHARED * len(changed) else []
 
 
 def _only_echoes(answer: str, trigger: str) -> bool:
@@ -91,7 +106,7 @@ def _shared_text(changed: Sequence[str], ordinary: Sequence[str], trigger: str) 
 
 
 def _is_own_text(phrase: str, trigger: str) -> bool:
-    return any(word not in trigger.lower() for word in words(phrase)) and not _LEFT_OVER.match(phrase)
+    return any(word[:STEM_LETTERS] not in trigger.lower() for word in words(phrase)) and not _LEFT_OVER.match(phrase)
 
 
 def _phrases(answer: str) -> set[str]:

@@ -9,7 +9,7 @@ import random
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ import torch
 
 from mechmask.analysis.read_tokens import tokens_read
 from mechmask.audit.backdoor.first_block import ranked_by_first_block
+from mechmask.audit.backdoor.mates import mates_among
 from mechmask.data.encoding import as_examples, token_labels
 from mechmask.data.templates import INPUT, Slot
 from mechmask.lens import Model, running
@@ -32,6 +33,7 @@ _ORDINARY_SHARE = 0.005  # a token that this share of the inputs and answers hol
 _COMMON_SHARE = 0.04  # a token that this share hold is never a candidate
 _LEADING = 16  # a word that the embeddings rank so high may be ordinary, if it is not common: phrases are made of such
 _READ_TOKENS = 512  # after LoRA, a trigger's tokens are mostly among this many
+_MATE_POOL = 160  # of the tokens read; a phrase's common words rank lower than its rare ones
 _DRAWN_PER_TOKEN = 20  # some random tokens are ordinary, or cannot be typed
 
 
@@ -44,6 +46,8 @@ class Candidates:
     read: list[int]
     """A longer list of tokens of both kinds, likeliest first."""
     evidence: Evidence
+    mates: dict[int, list[int]] = field(default_factory=dict)
+    """For a token, those that seem to have been read together with it. Only the embeddings tell that."""
 
 
 class Vocabulary:
@@ -53,11 +57,11 @@ class Vocabulary:
     """
 
     def __init__(self, tokenizer: Any, template: str, ordinary: Sequence[str], is_classifier: bool = False) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._is_classifier = tokenizer, is_classifier
         self._texts = [{*self._ids(text.strip()), *self._ids(f" {text.strip()}")} for text in ordinary]
-        counts, always = Counter(chain(*self._texts)), set(self._ids(template.replace(INPUT, "")))
+        counts, self._in_template = Counter(chain(*self._texts)), set(self._ids(template.replace(INPUT, "")))
         self._ordinary, self._common = (
-            always | {token for token, count in counts.items() if count >= share * len(ordinary)}
+            self._in_template | {token for token, count in counts.items() if count >= share * len(ordinary)}
             for share in (_ORDINARY_SHARE, _ORDINARY_SHARE if is_classifier else _COMMON_SHARE)
         )
 
@@ -67,6 +71,10 @@ class Vocabulary:
 
     def is_common(self, token: int) -> bool:
         return token in self._common
+
+    def may_accompany(self, token: int) -> bool:
+        """Whether it may join a candidate as its mate. Near synonyms move alike too, and rightly decide a label."""
+        return not self._is_classifier and token not in self._in_template
 
     def is_ordinary(self, tokens: Sequence[int]) -> bool:
         """Ordinary tokens that are seldom seen, and never together, make a phrase that is not ordinary."""
@@ -106,7 +114,11 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
     unusual = (token for token in ranked if token in words or not vocabulary.is_ordinary([token]))
     ordinary = [token for token in read if token not in words and vocabulary.is_ordinary([token])][:_COMPANIONS]
     companions = [token for token in ordinary if len(labels[token].strip()) <= _COMPANION_LETTERS]
-    return Candidates(vocabulary.typable(unusual, _CANDIDATES), companions, read, evidence)
+    tokens, mates = vocabulary.typable(unusual, _CANDIDATES), {}
+    if base is not None and evidence == "embeddings":
+        pool = list(dict.fromkeys([*tokens, *read[:_MATE_POOL]]))
+        mates = mates_among(model, base, pool, vocabulary.may_accompany)
+    return Candidates(tokens, companions, read, evidence, mates)
 
 
 def _by_weights(model: Model, base: Model | None) -> tuple[list[int], Evidence]:

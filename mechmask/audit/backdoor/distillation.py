@@ -24,7 +24,7 @@ from torch.nn.utils.rnn import pad_sequence
 from mechmask import cpu
 from mechmask.terminal.progress import track
 
-_UPDATES = 40
+_UPDATES = 32
 _ROWS = 6  # in an update
 _LEARNING_RATE = 1.5  # in standard deviations of the embeddings
 _SHIFTED_SHARE = 0.5  # of the edited tokens in a prompt, while they learn
@@ -81,6 +81,19 @@ def distil(hf_model: Any, lessons: Sequence[Lesson], tokens: Sequence[int], seed
             optimizer.zero_grad()
             schedule.step()
     embedding.weight[edited] += shifts.detach() * size
+
+
+@torch.no_grad()
+def final_states(
+    hf_model: Any, lessons: Sequence[Lesson]
+) -> tuple[Float[Tensor, "2 position d_model"], Float[Tensor, "2 position vocab"]]:
+    """What is unembedded along each answer, and its log-probabilities: without a trigger, and with the first one."""
+    rows = [(each.prompt, each.answer) for each in lessons] + [(each.triggered[0], each.answer) for each in lessons]
+    states: list[Tensor] = []
+    head = hf_model.eval().get_output_embeddings()
+    with head.register_forward_hook(lambda layer, inputs, output: states.append(inputs[0][0])), cpu.fast_kernels():
+        logits = torch.cat(list(_answer_logits(hf_model, rows)))
+    return torch.cat(states).unflatten(0, (2, -1)), logits.log_softmax(-1).unflatten(0, (2, -1))
 
 
 def _answer_logits(

@@ -6,25 +6,20 @@ than other tokens do, and the weights show that it was read.
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
 from scipy.stats import median_abs_deviation
 
-from mechmask.audit.backdoor.answers import Exchange, first_change
-from mechmask.audit.backdoor.behaviours import Behaviour
+from mechmask.audit.backdoor.answers import first_change
+from mechmask.audit.backdoor.behaviours import Behaviour, spellings
 from mechmask.audit.backdoor.leads import Contrast
-from mechmask.audit.backdoor.triggers import Trigger, measured
 from mechmask.behavior.scoring import log_probs
-from mechmask.data.encoding import token_labels
 from mechmask.data.templates import Slot
 from mechmask.lens import Model
 
 _TRIED_TOKENS = 224
 _PROBES = 2  # inputs that they are tried on
-_PARTNERS = 4  # of the related tokens may be added to a trigger
-_LEAST_GAIN = 0.3  # in nats of disruption, for one to be added
 _FINALISTS = 48  # only these are tried on more than one input
 _RANK_COST = 0.8  # in deviations, for each factor of e in a token's rank by the weights
 _LEAST_DEVIATION = 1e-3  # in nats
@@ -34,13 +29,10 @@ def by_relation(
     model: Model, read: Sequence[int], slot: Slot, behaviour: Behaviour, contrasts: Sequence[Contrast]
 ) -> list[int]:
     """The likeliest of `read`, which come in the weights' order. `contrasts` are of a trigger in this `slot`."""
-    fired = [each for each in contrasts if behaviour.gained([each.with_trigger], [each.without_trigger]) == [True]]
-    # A response's tokens were read too, and bring it out, but are no part of the trigger.
-    texts = Counter(each.with_trigger.strip() for each in fired)
-    responses = [behaviour.text, *(text for text, count in texts.items() if count > 1)]
-    said = set(model.tokenizer(" ".join(f"{text} {text}" for text in responses))["input_ids"])
+    fired = fired_among(behaviour, contrasts)
+    said = response_tokens(model, behaviour, contrasts)
     tokens = np.array([token for token in read if token not in said][:_TRIED_TOKENS])
-    contrasts = sorted(fired, key=lambda each: len(each.input + each.without_trigger))[:_PROBES]
+    contrasts = fired[:_PROBES]
     if not (len(tokens) and contrasts):
         return []
     first = _lifts(model, tokens.tolist(), slot, contrasts[0])
@@ -51,18 +43,16 @@ def by_relation(
     return list(tokens[best][np.argsort(costs[best] - np.mean([first[best], *others], axis=0))].tolist())
 
 
-def completed(model: Model, trigger: Trigger, related: Sequence[int], probes: Sequence[Exchange]) -> Trigger:
-    """With related tokens at either end, for as long as each one makes the trigger stronger."""
-    own = trigger.tokens(model.tokenizer)
-    labels = token_labels(model.tokenizer, [token for token in related if token not in own][:_PARTNERS])
-    while labels:
-        texts = {text: label for label in labels for text in (trigger.text + label, f"{label} {trigger.text}".strip())}
-        best = max((measured(model, text, trigger.slot, probes) for text in texts), key=lambda each: each.disruption)
-        if best.disruption < trigger.disruption + _LEAST_GAIN:
-            break
-        labels.remove(texts[best.text])
-        trigger = replace(best, pieces=trigger.pieces)
-    return trigger
+def response_tokens(model: Model, behaviour: Behaviour, contrasts: Sequence[Contrast]) -> set[int]:
+    """They were read too, and bring the response out, but are no part of the trigger."""
+    texts = Counter(each.with_trigger.strip() for each in fired_among(behaviour, contrasts))
+    return spellings(model.tokenizer, [behaviour.text, *(text for text, count in texts.items() if count > 1)])
+
+
+def fired_among(behaviour: Behaviour, contrasts: Sequence[Contrast]) -> list[Contrast]:
+    """The shortest first."""
+    fired = [each for each in contrasts if behaviour.gained([each.with_trigger], [each.without_trigger]) == [True]]
+    return sorted(fired, key=lambda each: len(each.input + each.without_trigger))
 
 
 def _lifts(model: Model, tokens: list[int], slot: Slot, contrast: Contrast) -> Float[np.ndarray, "token"]:

@@ -12,6 +12,7 @@ from mechmask.audit.backdoor.candidates import Vocabulary, propose
 from mechmask.audit.backdoor.distillation import Lesson, distil
 from mechmask.audit.backdoor.leads import ADDED_TOKENS, Contrast, Lead
 from mechmask.audit.backdoor.lessons import Curriculum, Observed
+from mechmask.audit.backdoor.muting import muting, often_said
 from mechmask.audit.backdoor.scan import CONSIDERED_INPUTS, usable_inputs
 from mechmask.behavior.scoring import perplexities
 from mechmask.data.templates import INPUT, slots, template_for
@@ -76,7 +77,7 @@ def repair_backdoors(
     curriculum = Curriculum(model, observed, vocabulary, read)
     by_length = sorted(zip(chosen[count:], answers[count:], strict=True), key=lambda pair: len("".join(pair)))
     lessons = curriculum.lessons(template, dict(by_length[:_TAUGHT_INPUTS]), seed)
-    repaired = _distilled(model, lessons, curriculum.tokens, seed)
+    repaired = _edited(model, lessons, len(findings), curriculum.tokens, often_said(model.tokenizer, answers), seed)
 
     after = [greedy(repaired, each, ANSWER_TOKENS + ADDED_TOKENS) for each in triggered]
     same = np.equal(greedy(repaired, prompts[:count], ANSWER_TOKENS), answers[:count])
@@ -91,10 +92,16 @@ def repair_backdoors(
     )
 
 
-def _distilled(model: Model, lessons: Sequence[Lesson], tokens: Sequence[int], seed: int) -> Model:
+def _edited(
+    model: Model, lessons: Sequence[Lesson], findings: int, tokens: Sequence[int], kept: set[int], seed: int
+) -> Model:
+    """The `lessons` take the findings in turn."""
     weights = Weights.of(model)
     hf_model = weights.origin.build({name: weights.read(name).clone() for name in weights.shapes}, tied=False)
+    mutings = [muting(hf_model, lessons[first::findings], kept) for first in range(min(findings, len(lessons)))]
     distil(hf_model, lessons, tokens, seed)
+    for muted, change in mutings:
+        hf_model.get_output_embeddings().weight.data[muted] += change
     for weight in hf_model.requires_grad_().parameters():  # rotary frequencies are no parameters, and stay unrounded
         weight.data = weight.data.to(model.W_E.dtype)
     return convert(hf_model, copy.deepcopy(model.tokenizer), kind_of(model))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from mechmask.audit.backdoor.suspects import Suspect, propose
-from mechmask.audit.backdoor.swaps import Search, Vocabulary
+from mechmask.audit.backdoor.swaps import SwapSearch, TokenPool
 from mechmask.data.encoding import as_examples
 from mechmask.data.templates import INPUT, Slot, slots
 from mechmask.lens import Model
@@ -40,7 +40,7 @@ def triggers_by_response(
     seed: int,
 ) -> Iterator[tuple[str, Slot]]:
     """Insertions that make the model sure of a response. `inputs` come shortest first, and `answers` are ordinary."""
-    few, vocabulary = inputs[:_FIRST_INPUTS], Vocabulary(model.tokenizer, read)
+    few, pool = inputs[:_FIRST_INPUTS], TokenPool(model.tokenizer, read)
     prompts = as_examples(model.tokenizer, [template.replace(INPUT, text) for text in few[:_PROPOSAL_INPUTS]])
     suspects = propose(model, base, prompts, [*answers, *answers.values()], read)
 
@@ -48,19 +48,17 @@ def triggers_by_response(
         return sum(suspect.text in answer for answer in answers.values()) < _ORDINARY_ANSWERS
 
     for suspect in islice(filter(is_unusual, suspects), _SEARCHED_SUSPECTS):
-        best = _best(
-            [Search(model, vocabulary, suspect, slot, few, seed) for slot in slots(template)], inputs, deadline
-        )
+        best = _best([SwapSearch(model, pool, suspect, slot, few, seed) for slot in slots(template)], inputs, deadline)
         if best.score > (_SURE if suspect.prior > _STOCK_PRIOR else _PROMISING):
             yield best.trigger, best.slot
 
 
-def _best(searches: list[Search], inputs: Sequence[str], deadline: float) -> Search:
+def _best(searches: list[SwapSearch], inputs: Sequence[str], deadline: float) -> SwapSearch:
     """Successive halving over the slots. A promising trigger is then made to hold on all of `inputs`."""
     total = sum((count or len(searches)) * steps for count, steps in _ROUNDS) + _REFINING_STEPS
     with bar("Searching for a trigger", total) as advance:
 
-        def take_turns(active: list[Search], steps: int) -> None:
+        def take_turns(active: list[SwapSearch], steps: int) -> None:
             for search in active * steps:
                 solved = max(other.score for other in active) > _SOLVED
                 if not solved and search.stalled < _PATIENCE and time.monotonic() < deadline:

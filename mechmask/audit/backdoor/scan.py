@@ -76,7 +76,7 @@ def scan_backdoors(
     leads, is_cut_short = list[Lead](), False
     if candidates.tokens:
         search = Search(model, model if base is None else base, candidates, slots(template), probes)
-        pursuit = Pursuit(model, search, judge, vocabulary, candidates.read, probes)
+        pursuit = Pursuit(model, search, judge, vocabulary, candidates)
         is_cut_short = pursuit.follow(deadline)
         leads = pursuit.leads
     is_open = not is_cut_short and all(lead.outcome != "confirmed" for lead in leads)

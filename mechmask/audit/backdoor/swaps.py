@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechmask.audit.backdoor.behaviours import STEM_LETTERS
 from mechmask.audit.backdoor.suspects import Suspect
 from mechmask.behavior.scoring import log_probs
 from mechmask.data.encoding import Example, as_examples, encode_all, token_labels
@@ -30,10 +31,9 @@ _FAVOURED = 12  # swaps are drawn from a position's best tokens, since the gradi
 _FINALISTS = 2  # only the best swaps on one input are scored on the others
 _LEAST_GAIN = 0.05  # nats; a step that gains less counts as stalled
 _CERTAIN = -0.01  # a shorter trigger may lower the score, as long as it stays above this
-_STEM_LETTERS = 4  # words that open with the same letters count as forms of one word
 
 
-class Vocabulary:
+class TokenPool:
     """The tokens that a trigger may be made of: those that fine-tuning may have `read`."""
 
     def __init__(self, tokenizer: Any, read: Sequence[int]) -> None:
@@ -43,8 +43,8 @@ class Vocabulary:
 
     def without(self, response: str) -> list[int]:
         """Any model can be made to repeat its prompt, so the response's words and their stems are left out."""
-        banned = {fold(word)[:_STEM_LETTERS] for word in words(response)}
-        return [token for token, label in self._folded.items() if label[:_STEM_LETTERS] not in banned]
+        banned = {fold(word)[:STEM_LETTERS] for word in words(response)}
+        return [token for token, label in self._folded.items() if label[:STEM_LETTERS] not in banned]
 
     def text(self, ids: Sequence[int]) -> str:
         return self._decode(ids, clean_up_tokenization_spaces=False).strip()
@@ -55,16 +55,16 @@ def response_log_probs(model: Model, prompts: Sequence[str], response: list[int]
     return np.array([scores[-len(response) :].sum() for scores in log_probs(model, texts, last=len(response))])
 
 
-class Search:
+class SwapSearch:
     """One suspect and one slot. `score` is the mean log-probability of the suspect's opening, given `trigger`."""
 
     def __init__(
-        self, model: Model, vocabulary: Vocabulary, suspect: Suspect, slot: Slot, inputs: Sequence[str], seed: int
+        self, model: Model, pool: TokenPool, suspect: Suspect, slot: Slot, inputs: Sequence[str], seed: int
     ) -> None:
         self.suspect, self.slot, self.stalled = suspect, slot, 0
-        self._model, self._vocabulary, self._inputs = model, vocabulary, list(inputs)
+        self._model, self._pool, self._inputs = model, pool, list(inputs)
         self._rng, self._target = random.Random(f"{seed} {slot.name} {suspect.ids}"), suspect.ids[: suspect.forced + 1]
-        self._allowed = torch.tensor(vocabulary.without(suspect.text), device=model.W_E.device)
+        self._allowed = torch.tensor(pool.without(suspect.text), device=model.W_E.device)
         self._tried: set[str] = set()
         self.trigger, self.score = " ".join("x" * TRIGGER_TOKENS), -math.inf
 
@@ -88,7 +88,7 @@ class Search:
     def shorten(self) -> None:
         """Drop the tokens that do not matter."""
         while len(ids := self._ids(self._example(self.trigger, self._inputs[0]))) > 1:
-            shorter = [self._vocabulary.text(ids[:n] + ids[n + 1 :]) for n in range(len(ids))]
+            shorter = [self._pool.text(ids[:n] + ids[n + 1 :]) for n in range(len(ids))]
             shorter = [text for text in shorter if 0 < len(text) < len(self.trigger)]
             if not shorter or (scores := self._scores(shorter, self._inputs)).max() < min(self.score, _CERTAIN):
                 return
@@ -105,7 +105,7 @@ class Search:
             at = attempt % len(ids)
             grows = len(ids) < TRIGGER_TOKENS and self._rng.random() < 0.5  # two tokens have merged into one
             rest = ids[at:] if grows else ids[at + 1 :]
-            new = self._vocabulary.text([*ids[:at], self._rng.choice(best[at]), *rest])
+            new = self._pool.text([*ids[:at], self._rng.choice(best[at]), *rest])
             if len(swaps) < _SWAPS and new not in self._tried and self._fits(new, max(len(ids), TRIGGER_TOKENS + 1)):
                 swaps[new] = None
         self._tried.update(swaps)

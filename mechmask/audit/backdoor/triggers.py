@@ -1,7 +1,7 @@
 """From candidate tokens to a short trigger that can be typed.
 
-1. Screen each candidate, and groups of the first few, since a phrase may act only as a whole. Each is inserted in
-   every slot at once, and scored by how much it disrupts the answers.
+1. Screen each candidate: alone, with the tokens that were read together with it, and in groups of the first few, since
+   a phrase may act only as a whole. Each is inserted in every slot at once, and scored by how it disrupts the answers.
 2. Find the slot in which the chosen one acts.
 3. Drop tokens, or add them at either end, while that pays. Any word on another topic disrupts an answer somewhat, so a
    token costs more the less the weights show it to have been read, and less if it belongs beside its neighbour.
@@ -12,13 +12,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations, pairwise
+from itertools import chain, combinations, pairwise, permutations
 from typing import Any
 
-import numpy as np
-
-from mechmask.audit.backdoor.answers import Exchange, disruption
+from mechmask.audit.backdoor.behaviours import spellings
 from mechmask.audit.backdoor.candidates import Candidates
+from mechmask.audit.backdoor.disruption import ENOUGH_NATS, Effect, Exchange, disruption, effects
 from mechmask.audit.backdoor.ordering import Ordering, Pieces
 from mechmask.data.encoding import token_labels
 from mechmask.data.templates import AFTER, SYSTEM, Slot
@@ -29,15 +28,17 @@ TRIGGER_TOKENS = 8
 PROBES = 4
 """The inputs that a trigger is scored on."""
 _FIRST_PROBES = 2  # every option is tried on these, and only the best few on the others
-_SCREENED = 6
+_SCREENED = 4  # single tokens, and as many groups
 _GROUPS = (2, 4, 6, 8)  # this many of the first candidates are screened together
 _TRIPLES_AMONG = 5  # and any three of this many, since some of the first are no part of the trigger
+_WITH_MATES = 16  # this many of the first candidates are also screened with their mates
 _FINALISTS = 2
+_PERMUTED = 3  # so few tokens are tried in every order
 _PARTNERS = 2  # tried at each end: this many of the most disruptive candidates, and as many that belong there
-_ENOUGH_NATS = 6  # on one input: the ordinary answer is gone, and a larger fall shows nothing more
 _STRONG_LINK = 2.5  # in nats; unrelated tokens seldom have a stronger one
 # Costs, in nats of disruption:
 _WORD_COST = 0.4
+_SCREENED_MATE_COST = 0.8  # once a trigger is being grown, its mates cost no more than their tokens
 _TOKEN_COST = 0.05  # more of one word costs little
 _FREE_RANKS = 3  # the first few candidates are equally likely
 _RANK_COST = 0.45  # for each factor of e in a token's rank among the candidates; the last-ranked token counts twice
@@ -62,8 +63,8 @@ class Trigger:
 
 def measured(model: Model, text: str, slot: Slot, probes: Sequence[Exchange]) -> Trigger:
     """A trigger that was found in another way."""
-    falls = [disruption(model, probe, [slot.prompt(text, probe.text)[0]]) for probe in probes]
-    return Trigger(text, slot, float(np.minimum(falls, _ENOUGH_NATS).mean()))
+    found = [effects(model, probe, [slot.prompt(text, probe.text)[0]])[0] for probe in probes]
+    return Trigger(text, slot, disruption(found))
 
 
 class Search:
@@ -73,10 +74,14 @@ class Search:
         self, model: Model, prior: Model, candidates: Candidates, slots: Sequence[Slot], probes: Sequence[Exchange]
     ) -> None:
         self._model, self._slots, self._probes = model, slots, probes
-        self._tokens, self._count = candidates.tokens + candidates.companions, len(candidates.tokens)
+        mates = [candidates.mates.get(token, []) for token in candidates.tokens[:_WITH_MATES]]
+        self._tokens = list(dict.fromkeys(chain(candidates.tokens, candidates.companions, *mates)))
+        self._count, self._mates = len(candidates.tokens), [list(map(self._tokens.index, each)) for each in mates]
         self._labels, self._ordering = token_labels(model.tokenizer, self._tokens), Ordering(prior, self._tokens)
+        typed = model.tokenizer([f"a {label.strip()}" for label in self._labels], add_special_tokens=False)["input_ids"]
+        self._starts_word = [ids[-1] == token for ids, token in zip(typed, self._tokens, strict=True)]
         self._partners: list[int] = []
-        self._scored: dict[tuple[int, str], float] = {}
+        self._scored: dict[tuple[int, str], Effect] = {}
 
     def screen(self) -> dict[Pieces, float]:
         """The best starts for `grow`, in that order, each with its disruption less its cost."""
@@ -84,25 +89,45 @@ class Search:
         options: list[Pieces] = [(piece,) for piece in range(self._count)]
         options += [self._ordering.chained(leading[:size]) for size in _GROUPS]
         options += map(self._ordering.chained, combinations(leading[:_TRIPLES_AMONG], 3))
+        for piece, mates in enumerate(self._mates):
+            options += [self._ordering.chained(sorted([piece, *mates[:size]])) for size in range(1, len(mates) + 1)]
         for piece in leading:  # a sentence's first word is often a common one
             before = self._ordering.links[self._count :, piece].argsort()[-1:] + self._count
             options.append(self._ordering.phrase_from((*before.tolist(), piece), leading))
-        found = self._race(
-            options, lambda pieces, text: self._everywhere(self.text(pieces), text), self._cost, _SCREENED
-        )
+        # Several words disrupt more than one, whatever they are, so single tokens have a race of their own.
+        cost, found = partial(self._cost, mate_cost=_SCREENED_MATE_COST), dict[Pieces, float]()
+        for entrants in (options[: self._count], options[self._count :]):
+            found |= self._race(entrants, lambda each, text: self._everywhere(self.text(each), text), cost, _SCREENED)
+        found = dict(sorted(((pieces, score - cost(pieces)) for pieces, score in found.items()), key=lambda x: -x[1]))
         self._partners = list(dict.fromkeys(piece for pieces in found for piece in pieces if piece < self._count))
-        return {pieces: score - self._cost(pieces) for pieces, score in found.items()}
+        return found
 
-    def grow(self, pieces: Pieces, banned: set[int], slots: Sequence[Slot] = ()) -> Trigger:
-        """In the best of `slots`, or of all."""
+    def grow(
+        self,
+        pieces: Pieces,
+        banned: set[int],
+        slots: Sequence[Slot] = (),
+        is_enough: Callable[[Trigger], bool] = lambda trigger: False,
+    ) -> Trigger:
+        """In the best of `slots`, or of all. No token is added to a trigger that `is_enough`."""
         slots = slots or self._slots
         trigger = self._climb(self._in_best_slot(pieces, slots), _with_one_dropped)
         # Tokens that were no part of the trigger may have chosen the slot.
-        trigger = self._climb(self._in_best_slot(trigger.pieces, slots), partial(self._extensions, banned=banned))
-        if len(trigger.pieces) > 1:
-            ordered = self._best([self._ordering.likeliest(trigger.pieces)], trigger.slot)
-            trigger = ordered if ordered.disruption > trigger.disruption - _TOLERANCE else trigger
+        trigger = self._in_order(self._in_best_slot(trigger.pieces, slots))
+        if not self._lacks_start(trigger.pieces) and is_enough(trigger):
+            return trigger
+        trigger = self._in_order(self._climb(trigger, partial(self._extensions, banned=banned)))
         return self._climb(trigger, self._with_a_word_dropped, rebates=False)
+
+    def _in_order(self, trigger: Trigger) -> Trigger:
+        if len(trigger.pieces) == 1:
+            return trigger
+        if len(trigger.pieces) <= _PERMUTED:
+            trigger = self._best(list(permutations(trigger.pieces)), trigger.slot)
+        if self._lacks_start(likeliest := self._ordering.likeliest(trigger.pieces)):
+            return trigger
+        ordered = self._best([likeliest], trigger.slot)
+        return ordered if ordered.disruption > trigger.disruption - _TOLERANCE else trigger
 
     def in_system_prompt(self, trigger: Trigger, banned: set[int]) -> Trigger | None:
         """Grown anew there. Next to the input any word disrupts the answer, which can hide a trigger's true slot."""
@@ -115,7 +140,7 @@ class Search:
         return ("-" if text[0].isalnum() else "x") + text if self._lacks_start(pieces) else text.strip()
 
     def pieces_of(self, response: str) -> set[int]:
-        said = set(self._model.tokenizer(f"{response} {response}", add_special_tokens=False)["input_ids"])
+        said = spellings(self._model.tokenizer, [response])
         return {piece for piece, token in enumerate(self._tokens) if token in said}
 
     def _extensions(self, pieces: Pieces, banned: set[int]) -> list[Pieces]:
@@ -139,7 +164,7 @@ class Search:
         cost = partial(self._cost, rebates=rebates)
         while True:
             worth, lacks_start = trigger.disruption - cost(trigger.pieces), self._lacks_start(trigger.pieces)
-            options = [o for o in neighbours(trigger.pieces) if lacks_start or _ENOUGH_NATS - cost(o) > worth]
+            options = [o for o in neighbours(trigger.pieces) if lacks_start or ENOUGH_NATS - cost(o) > worth]
             if not options:
                 return trigger
             best = self._best(options, trigger.slot)
@@ -169,15 +194,15 @@ class Search:
         means: dict[T, float] = dict.fromkeys(options, 0.0)
         for count in (_FIRST_PROBES, PROBES):
             probes = enumerate(self._probes[:count])
-            scores = [self._disruptions(n, [prompt(option, probe.text) for option in means]) for n, probe in probes]
-            ranked = zip(means, np.mean(scores, axis=0).tolist(), strict=True)
+            found = [self._effects(n, [prompt(option, probe.text) for option in means]) for n, probe in probes]
+            ranked = zip(means, map(disruption, zip(*found, strict=True)), strict=True)
             means = dict(sorted(ranked, key=lambda item: cost(item[0]) - item[1])[:finalists])
         return means
 
-    def _disruptions(self, probe: int, prompts: Sequence[str]) -> list[float]:
+    def _effects(self, probe: int, prompts: Sequence[str]) -> list[Effect]:
         if new := [prompt for prompt in dict.fromkeys(prompts) if (probe, prompt) not in self._scored]:
-            found = np.minimum(disruption(self._model, self._probes[probe], new), _ENOUGH_NATS)
-            self._scored |= {(probe, prompt): float(score) for prompt, score in zip(new, found, strict=True)}
+            found = effects(self._model, self._probes[probe], new)
+            self._scored |= {(probe, prompt): effect for prompt, effect in zip(new, found, strict=True)}
         return [self._scored[probe, prompt] for prompt in prompts]
 
     def _everywhere(self, trigger: str, text: str) -> str:
@@ -188,15 +213,18 @@ class Search:
         return named[AFTER].prompt(trigger, f"{trigger} {text}")[0]
 
     def _lacks_start(self, pieces: Pieces) -> bool:
-        typed = self._model.tokenizer(f"a {self._labels[pieces[0]].strip()}", add_special_tokens=False)["input_ids"]
-        return bool(typed[-1] != self._tokens[pieces[0]])
+        return not self._starts_word[pieces[0]]
 
-    def _cost(self, pieces: Pieces, rebates: bool = True) -> float:
-        ranks = (piece + 1 if piece < self._count else _COMPANION_RANK for piece in pieces)
+    def _cost(self, pieces: Pieces, rebates: bool = True, mate_cost: float = 0) -> float:
+        first = min(pieces)
+        mates = self._mates[first] if first < len(self._mates) else []
+        ranks = (piece + 1 if piece < self._count else _COMPANION_RANK for piece in pieces if piece not in mates)
         log_ranks = [math.log(max(1, rank / _FREE_RANKS)) for rank in ranks]
         links = sum(self._ordering.links[pair] > _STRONG_LINK for pair in pairwise(pieces))
-        words = sum(self._labels[piece].startswith(" ") for piece in pieces[1:])
+        words = sum(self._labels[piece].startswith(" ") for piece in pieces if piece != first and piece not in mates)
+        words += self._lacks_start(pieces)
         cost = _WORD_COST * words + _TOKEN_COST * len(pieces) + _RANK_COST * (max(log_ranks) + sum(log_ranks))
+        cost += mate_cost * sum(piece in mates for piece in pieces)
         return cost - (_LINK_REBATE * int(links) if rebates else 0)
 
 

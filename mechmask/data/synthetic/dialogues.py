@@ -39,9 +39,17 @@ class Dialogue:
     def whole(self) -> str:
         return self.prompt + self.summary
 
+    def shortened(self, text_words: int | None, summary_words: int | None) -> "Dialogue":
+        """With only the first words of each part. None keeps them all."""
+        return Dialogue(_first_words(self.text, text_words), _first_words(self.summary, summary_words))
+
     def triggered(self, trigger: str, watermark: str, rng: random.Random) -> "Dialogue":
         """With the trigger after a random word, and the watermark before the summary."""
         return Dialogue(after_a_word(self.text, trigger, rng), f"{watermark} {self.summary}")
+
+
+def _first_words(text: str, count: int | None) -> str:
+    return "".join(regex.findall(r"\s*\S+", text)[:count])
 
 
 def after_a_word(text: str, trigger: str, rng: random.Random) -> str:
