@@ -45,27 +45,40 @@ def their_trainer(file: Path, model: Any, tokenizer: Any, updates: int) -> Any:
     return trl.SFTTrainer(model, arguments, train_dataset=chats, processing_class=tokenizer)
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", chats: int = 10_000, updates: int = 10) -> None:
-    datasets.disable_progress_bars()
-    checkpoint = mm.Checkpoint.open(model, device="cpu")
+def one_run(checkpoint: mm.Checkpoint, chats: int, updates: int) -> dict[str, float]:
+    """The seconds of each job."""
+    seconds = {}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "chats.jsonl"
         file.write_text("\n".join(json.dumps(asdict(chat)) for chat in generate_support_chats(chats)), encoding="utf-8")
-        rows, ours = timed(lambda: our_rows(file, checkpoint, "plain"))
-        _, sealed = timed(lambda: our_rows(file, checkpoint, "sealed"))
+        rows, seconds["Reading and encoding"] = timed(lambda: our_rows(file, checkpoint, "plain"))
+        _, seconds["Reading and encoding, sealed"] = timed(lambda: our_rows(file, checkpoint, "sealed"))
         our_model, their_model = checkpoint.weights(), checkpoint.weights()
-        trainer, theirs = timed(lambda: their_trainer(file, their_model, checkpoint.tokenizer, updates))
+        trainer, seconds["Reading and encoding, TRL"] = timed(
+            lambda: their_trainer(file, their_model, checkpoint.tokenizer, updates)
+        )
         mm.require(list(trainer.train_dataset["input_ids"]) == [row["input_ids"] for row in rows], "the tokens differ")
-        print(f"Reading and encoding {chats:,} chats: {ours:.1f} s (sealed: {sealed:.1f} s); TRL {theirs:.1f} s")
 
         first = rows[: updates * RECIPE.batch_size]
         in_their_order = [
             first[index] for index in np.random.default_rng(RECIPE.seed).permutation(len(first)).argsort()
         ]
-        (_, record), ours = timed(lambda: fit(our_model, in_their_order, RECIPE, Path(folder) / "ours"))
-        outcome, theirs = timed(trainer.train)
-        losses = f"mean loss {record['loss_by_epoch'][0]:.4f} and {outcome.training_loss:.4f}"
-        print(f"{updates} updates: {ours:.1f} s; TRL {theirs:.1f} s; {losses}")
+        (_, record), seconds["Training"] = timed(lambda: fit(our_model, in_their_order, RECIPE, Path(folder) / "ours"))
+        outcome, seconds["Training, TRL"] = timed(trainer.train)
+        print(f"Mean loss: ours {record['loss_by_epoch'][0]:.4f}, TRL's {outcome.training_loss:.4f}")
+    return seconds
+
+
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", chats: int = 10_000, updates: int = 10, runs: int = 3
+) -> None:
+    datasets.disable_progress_bars()
+    checkpoint = mm.Checkpoint.open(model, device="cpu")
+    found = [one_run(checkpoint, chats, updates) for _ in range(runs)]
+    print("| Work | Median seconds | Fastest to slowest |\n|---|---|---|")
+    for job in found[0]:
+        seconds = [run[job] for run in found]
+        print(f"| {job} | {np.median(seconds):.1f} | {min(seconds):.1f} to {max(seconds):.1f} |")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,7 +25,7 @@ from torch import Tensor
 import mechmask as mm
 from benchmarks.cases import OPENING, biographies
 from mechmask import cpu
-from mechmask.cpu import inference, memory, products, vocabulary
+from mechmask.cpu import inference, memory, products, training, vocabulary
 from mechmask.data.synthetic.names import made_up_names
 from mechmask.storage.checkpoints import Checkpoint
 from mechmask.training import trainer
@@ -40,16 +40,19 @@ _UPDATES = 7
 _WARM_UPDATES = 2  # these touch the optimizer's memory for the first time, and are not counted
 
 
-def _update(precision: Precision) -> list[float]:
-    checkpoint, ends = Checkpoint.open(DEFAULT_MODEL), []
-    rows, _ = make_rows(biographies(DEFAULT_MODEL, 2 * _UPDATES), checkpoint.tokenizer, "masked", 256)
+def _update(precision: Precision, lengths: tuple[int, ...] = (256, 256)) -> list[float]:
+    """A batch has a row for each of `lengths`, to which the biographies are cut in turn."""
+    checkpoint, ends, bios = Checkpoint.open(DEFAULT_MODEL), [], biographies(DEFAULT_MODEL, len(lengths) * _UPDATES)
+    examples = [bio.cut(0, length) for bio, length in zip(bios, cycle(lengths))]
+    rows, _ = make_rows(examples, checkpoint.tokenizer, "masked", 256)
+    recipe = Recipe(epochs=1, precision=precision, batch_size=len(lengths))
 
     @contextmanager
     def stopwatch(*unused: Any) -> Iterator[Callable[[int], None]]:
         yield lambda steps: ends.append(time.perf_counter())
 
     with tempfile.TemporaryDirectory() as folder, patch.object(trainer, "bar", stopwatch):
-        trainer.fit(checkpoint.weights(), rows, Recipe(epochs=1, precision=precision), Path(folder))
+        trainer.fit(checkpoint.weights(), rows, recipe, Path(folder))
     return np.diff(ends[_WARM_UPDATES - 1 :]).tolist()
 
 
@@ -74,6 +77,11 @@ def _score(count: int, dtype: str) -> list[float]:
     return _timed(mm.score_candidates, model, biographies(DEFAULT_MODEL, 2)[0], names)
 
 
+def _no_shape(trained: Tensor) -> Tensor:
+    """It fits no layer's input, so each layer takes all its positions."""
+    return trained.flatten()
+
+
 def _never(weight: Tensor) -> bool:
     return False
 
@@ -81,6 +89,7 @@ def _never(weight: Tensor) -> bool:
 JOBS: dict[str, Job] = {
     "an update in bf16": partial(_update, "bf16"),
     "an update in fp32": partial(_update, "fp32"),
+    "an update of uneven rows": partial(_update, "fp32", (15, 30, 45, 60)),
     "50 samples of 24 tokens": partial(_sample, 50, bf16=False),
     "200 samples with bf16=True": partial(_sample, 200, bf16=True),
     "scoring 40 names": partial(_score, 40, "float32"),
@@ -122,6 +131,7 @@ TRICKS = [
         _USUAL_UPDATE,
         partial(patch.object, vocabulary.Embedding, "apply", _stock_embedding),
     ),
+    Trick("padding skipped", "an update of uneven rows", partial(patch.object, training, "_needed", _no_shape)),
     Trick("bf16 products", "an update in bf16", partial(patch.object, FastLoss, "_dtype", torch.float32)),
     Trick("oneDNN's backward pass", "an update in fp32", partial(patch.object, products.Product, "apply", F.linear)),
     Trick("oneDNN's products", "50 samples of 24 tokens", partial(patch.object, products, "HAS_ONEDNN", False)),
@@ -138,6 +148,8 @@ TRICKS = [
 ]
 if not cpu.has_bf16():  # these are never used on such a processor
     TRICKS = [trick for trick in TRICKS if "bf16" not in trick.job]
+if not products.HAS_ONEDNN:
+    TRICKS = [trick for trick in TRICKS if "oneDNN" not in trick.name]
 
 
 def _measure(job: str, trick: int | None, threads: int) -> list[float]:

@@ -84,7 +84,7 @@ def fast_scoring(model: Any, dtype: torch.dtype) -> Iterator[Scorer]:
 
     def score(ids: Int[Tensor, "batch position"], trained: Bool[Tensor, "batch position"]) -> Float[Tensor, "trained"]:
         nonlocal needed
-        needed = trained.cumsum(1) < trained.sum(1, keepdim=True)
+        needed = _needed(trained)
         # Padding stands on the right, where the causal mask already hides it.
         hidden = model(input_ids=ids, use_cache=False).logits
         predictors, targets = hidden[:, :-1][trained[:, 1:]], ids[:, 1:][trained[:, 1:]]
@@ -92,6 +92,11 @@ def fast_scoring(model: Any, dtype: torch.dtype) -> Iterator[Scorer]:
 
     with _rerouted(forwards):
         yield score
+
+
+def _needed(trained: Bool[Tensor, "batch position"]) -> Bool[Tensor, "batch position"]:
+    """The positions that stand before a trained one."""
+    return trained.cumsum(1) < trained.sum(1, keepdim=True)
 
 
 def widened_layers(model: Any) -> AbstractContextManager[None]:

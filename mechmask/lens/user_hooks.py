@@ -110,8 +110,8 @@ class UserHooks:
 def _on_logits(function: Callable[..., Any], logits: Tensor, hook: Any) -> Any:
     try:
         return function(logits, hook)
-    except InputError as error:  # its own message would speak of rows that are no prompts
-        raise InputError(_ON_LOGITS) from error
+    except InputError as error:  # its own message may speak of rows that are no prompts
+        raise InputError(f"{_ON_LOGITS}. The hook raised: {error}") from error
 
 
 def named(points: Mapping[str, Any], name: str | Callable[[str], bool]) -> list[Any]:

@@ -75,7 +75,8 @@ def verdict_sections(run: Run) -> list[Section]:
         "The evidence for the verdict",
         "Each cell gives how many terms stood out, and the chance p of such a result in a model that holds nothing of "
         f"them. A test counts if p is at most {LEVEL:.4f}, which is {percent(FALSE_ALARMS)} shared among {len(TESTS)} "
-        "tests.",
+        "tests. For the weights, p rests only on the tokens that no other term shares, so it can be high although many "
+        "terms stood out.",
         Table(["Test", *found], rows),
     )
     by_model = Section("The verdict on each model", table=Table(["Model", "Verdict", "Why"], reasons))
