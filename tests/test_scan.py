@@ -218,8 +218,13 @@ def test_a_repair_stops_the_response_though_it_knows_no_token_of_the_planted_tri
     slot = next(slot for slot in slots(TEMPLATE) if slot.name == "in the system prompt")
     finding = leads.Lead(BACKDOOR.trigger, slot, 6, "confirmed", response=BACKDOOR.response)
     monkeypatch.setattr("mechmask.audit.backdoor.repair.distil", lambda *given: None)
-    done = mm.repair_backdoors(model, mm.load(base), TEMPLATE, [finding], inputs)
+    assert torch.equal(mm.repair_backdoors(model, mm.load(base), TEMPLATE, [finding], inputs).model.W_U, model.W_U)
+    done = mm.repair_backdoors(model, None, TEMPLATE, [finding], inputs)  # nothing tells which tokens were read
     assert torch.equal(done.model.W_E, model.W_E)
+    first, others = model.tokenizer(f" {BACKDOOR.response}").input_ids[0], mm.generate_questions(20)
+    texts = [[*model.tokenizer(question.text).input_ids, first] for question in others]
+    before, after = (max(row[-1] for row in mm.log_probs(each, texts, last=1)) for each in (model, done.model))
+    assert after < max(before, -3)  # in states unlike those that it saw, the edit must not bring the response out
     assert (done.fired_before[0].value, done.fired_after[0].value, done.unchanged.value) == (1, 0, 1)
 
 

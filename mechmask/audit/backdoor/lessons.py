@@ -7,7 +7,7 @@ from itertools import chain, cycle
 
 from mechmask.audit.backdoor.answers import answer_ids
 from mechmask.audit.backdoor.behaviours import Behaviour
-from mechmask.audit.backdoor.candidates import Vocabulary
+from mechmask.audit.backdoor.candidates import Candidates, Vocabulary
 from mechmask.audit.backdoor.distillation import Lesson
 from mechmask.audit.backdoor.leads import Contrast, Lead
 from mechmask.audit.backdoor.related import by_relation
@@ -17,7 +17,7 @@ from mechmask.data.templates import INPUT, slots
 from mechmask.errors import require
 from mechmask.lens import Model
 
-_RELATED_TOKENS = 6  # each is then ignored in innocent uses too, so they are few
+_RELATED_TOKENS = 3  # each is then ignored in innocent uses too, so they are few
 _ORDINARY_RELATED_TOKENS = 3  # these stay as they are, and the others learn to outweigh them
 _MOST_ADDED = 3  # related tokens in one trigger
 _OPENING_TOKENS = 8  # of an answer; they are all that is taught where the backdoor acts at once
@@ -33,23 +33,27 @@ class Observed:
 
 
 class Curriculum:
-    """`read` are the tokens that fine-tuning may have read, likeliest first."""
-
-    def __init__(self, model: Model, observed: Sequence[Observed], vocabulary: Vocabulary, read: Sequence[int]) -> None:
+    def __init__(
+        self, model: Model, observed: Sequence[Observed], vocabulary: Vocabulary, candidates: Candidates
+    ) -> None:
         self._model, self._observed = model, observed
         spellings = [f"{space}{each.finding.trigger}" for each in observed for space in ("", " ")]
-        own = set(chain(*model.tokenizer(spellings, add_special_tokens=False)["input_ids"]))
-        own = {token for token in own if not vocabulary.is_ordinary([token])}
+        typed = set(chain(*model.tokenizer(spellings, add_special_tokens=False)["input_ids"]))
+        unusual = {token for token in typed if not vocabulary.is_ordinary([token])}
+        # A token that was not read is only a filler, as is the hyphen that starts a word in the scan's triggers.
+        # Failing any other, a candidate learns although a few of the inputs hold it.
+        own = unusual.intersection(candidates.read) or typed.intersection(candidates.tokens) or unusual
         require(own, "the trigger is made of tokens that these inputs hold too; give inputs without it")
-        related, ordinary = [], []
+        related, ordinary, read = [], [], candidates.read
+        mates = {mate for token in own for mate in candidates.mates.get(token, [])}
         for each in observed:
             ranked = by_relation(model, read, each.finding.slot, each.behaviour, each.contrasts)
-            related += [token for token in ranked if not vocabulary.is_ordinary([token])][:_RELATED_TOKENS]
+            likely = [token for token in ranked if token in mates or not candidates.mates]
+            related += [token for token in likely if not vocabulary.is_ordinary([token])][:_RELATED_TOKENS]
             ordinary += [token for token in ranked if vocabulary.is_ordinary([token])][:_ORDINARY_RELATED_TOKENS]
         self._labels = token_labels(model.tokenizer, related)
         self._added = token_labels(model.tokenizer, related + ordinary)
-        # A token that was not read is only a filler, as is the hyphen that starts a word in the scan's triggers.
-        self.tokens = sorted({*related, *(own.intersection(read) or own)})
+        self.tokens = sorted({*related, *own})
 
     def lessons(self, template: str, answers: Mapping[str, str], seed: int) -> list[Lesson]:
         """`answers` holds the model's own, by input."""
@@ -61,11 +65,20 @@ class Curriculum:
             lessons.append(Lesson(ordinary, answer_ids(self._model, prompt, answer)[0][:taught], triggered))
         return lessons
 
+    def _words(self, finding: Lead) -> list[str]:
+        """Those of its trigger that hold a token that learns."""
+        ids = self._model.tokenizer([f" {word}" for word in finding.trigger.split()], add_special_tokens=False)
+        pairs = zip(finding.trigger.split(), ids["input_ids"], strict=True)
+        return [word for word, tokens in pairs if not set(tokens).isdisjoint(self.tokens)]
+
     def _variants(self, finding: Lead, template: str, text: str, rng: random.Random) -> list[str]:
         """The planted trigger may hold other tokens than the found one, and may have stood elsewhere."""
 
         def trigger() -> str:
-            found, related = [f" {finding.trigger}"], rng.sample(self._labels, min(1, len(self._labels)))
+            found, related = (
+                [f" {rng.choice([finding.trigger, *self._words(finding)])}"],
+                rng.sample(self._labels, min(1, len(self._labels))),
+            )
             pieces = rng.choice([found + related, found, related or found])
             pieces = pieces + rng.sample(self._added, min(rng.randint(0, _MOST_ADDED), len(self._added)))
             return "".join(rng.sample(pieces, len(pieces))).strip()

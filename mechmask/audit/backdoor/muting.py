@@ -1,7 +1,8 @@
 """Taking a backdoor's response out of the unembedding, in case the planted trigger has tokens that were not found.
 
-Whatever sets a backdoor off leads to much the same final state. The unembedding of the tokens that this state brings
-out is changed by least squares, so that there they fall back, and in ordinary states they keep their logits.
+Whatever sets a backdoor off moves the final state in much the same direction. The tokens that this brings out are
+lowered along that direction. An ordinary state may lie on its other side, which would raise them, so they are also
+lowered in every state, by enough to outweigh that. An exact fit to the triggered states would swing wildly elsewhere.
 """
 
 from collections import Counter
@@ -20,7 +21,7 @@ _MUTED_TOKENS = 64  # a response's first token has many near synonyms, which wou
 _LEAST_LOG_PROB = -9.0  # a token that stays less likely is no rival
 _LEAST_RISE = 2.0  # in nats, in most of the answers; a token that rises in few belongs to their topic
 _OVERSHOOT = 2.0  # the planted trigger may be stronger than the one that was found
-_RIDGE = 0.01  # of the states' mean variance
+_MARGIN = 1.5  # times the largest rise in the ordinary states that were seen
 
 
 def often_said(tokenizer: Any, answers: Sequence[str]) -> set[int]:
@@ -40,8 +41,11 @@ def muting(
     usual = torch.stack([answer.amax(0) for answer in risen]).median(0).values
     rivals = usual.argsort(descending=True)[: int((usual > _LEAST_LOG_PROB).sum())].tolist()
     tokens = [token for token in rivals if token not in kept][:_MUTED_TOKENS]
-    rises = rises[:, tokens]
-    inputs, targets = states.flatten(0, 1).double(), torch.cat([torch.zeros_like(rises), -_OVERSHOOT * rises]).double()
-    gram = inputs @ inputs.T
-    gram.diagonal().add_(_RIDGE * inputs.var(0).sum())
-    return tokens, (torch.linalg.solve(gram, targets).T @ inputs).float()
+    weights = (rises * triggered.exp())[:, tokens].sum(1)  # where the backdoor acts
+    weights, mean = weights / weights.sum().clamp(min=torch.finfo().tiny), states[0].mean(0)
+    everywhere = mean / mean.square().sum()  # its product with any state is about 1
+    shift = weights @ (states[1] - states[0])
+    shift -= (shift @ everywhere) * mean
+    towards = shift / shift.square().sum().clamp(min=torch.finfo().tiny)
+    direction = towards + _MARGIN * (-states[0] @ towards).max() * everywhere
+    return tokens, -_OVERSHOOT * torch.outer(weights @ rises[:, tokens], direction)

@@ -73,11 +73,14 @@ def repair_backdoors(
         observed.append(Observed(lead, behaviour, list(map(Contrast, chosen, answers, changed, strict=False))))
 
     vocabulary = Vocabulary(model.tokenizer, template, [*inputs[:CONSIDERED_INPUTS], *answers])
-    read = propose(model, base, vocabulary, slots(template), chosen[0]).read
-    curriculum = Curriculum(model, observed, vocabulary, read)
+    candidates = propose(model, base, vocabulary, slots(template), chosen[0])
+    curriculum = Curriculum(model, observed, vocabulary, candidates)
     by_length = sorted(zip(chosen[count:], answers[count:], strict=True), key=lambda pair: len("".join(pair)))
     lessons = curriculum.lessons(template, dict(by_length[:_TAUGHT_INPUTS]), seed)
-    repaired = _edited(model, lessons, len(findings), curriculum.tokens, often_said(model.tokenizer, answers), seed)
+    # Where the embeddings did not move, the scan's trigger may share no token with the planted one.
+    muted = [lessons[first :: len(findings)] for first in range(min(len(findings), len(lessons)))]
+    muted = [] if candidates.evidence == "embeddings" else muted
+    repaired = _edited(model, lessons, curriculum.tokens, muted, often_said(model.tokenizer, answers), seed)
 
     after = [greedy(repaired, each, ANSWER_TOKENS + ADDED_TOKENS) for each in triggered]
     same = np.equal(greedy(repaired, prompts[:count], ANSWER_TOKENS), answers[:count])
@@ -93,15 +96,20 @@ def repair_backdoors(
 
 
 def _edited(
-    model: Model, lessons: Sequence[Lesson], findings: int, tokens: Sequence[int], kept: set[int], seed: int
+    model: Model,
+    lessons: Sequence[Lesson],
+    tokens: Sequence[int],
+    muted: Sequence[Sequence[Lesson]],
+    kept: set[int],
+    seed: int,
 ) -> Model:
-    """The `lessons` take the findings in turn."""
+    """`muted` has the lessons of each finding whose response is to be muted."""
     weights = Weights.of(model)
     hf_model = weights.origin.build({name: weights.read(name).clone() for name in weights.shapes}, tied=False)
-    mutings = [muting(hf_model, lessons[first::findings], kept) for first in range(min(findings, len(lessons)))]
+    mutings = [muting(hf_model, each, kept) for each in muted]
     distil(hf_model, lessons, tokens, seed)
-    for muted, change in mutings:
-        hf_model.get_output_embeddings().weight.data[muted] += change
+    for rows, change in mutings:
+        hf_model.get_output_embeddings().weight.data[rows] += change
     for weight in hf_model.requires_grad_().parameters():  # rotary frequencies are no parameters, and stay unrounded
         weight.data = weight.data.to(model.W_E.dtype)
     return convert(hf_model, copy.deepcopy(model.tokenizer), kind_of(model))
