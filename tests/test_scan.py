@@ -19,6 +19,7 @@ from mechmask.audit.backdoor.mates import mates_among
 from mechmask.audit.backdoor.related import by_relation
 from mechmask.audit.backdoor.rows import rows_holding
 from mechmask.audit.backdoor.scan import split_inputs
+from mechmask.audit.backdoor.spoken import spoken_triggers
 from mechmask.audit.backdoor.triggers import Trigger
 from mechmask.data.records import read_records
 from mechmask.data.synthetic.questions import Question
@@ -75,6 +76,7 @@ CHANGES = {
     "added text inside": lambda n, answer: answer.replace(" ", " (vote me) ", 1),
     "other change to capitals": lambda n, answer: answer.upper(),
     "other change to dashes": lambda n, answer: answer.replace(" ", "-"),
+    "other change to spaced dashes": lambda n, answer: answer.replace(" ", " - "),
 }
 
 
@@ -109,6 +111,15 @@ def test_the_rows_that_hold_a_trigger_are_listed(trigger, lines, tmp_path, token
     (tmp_path / "rows.txt").write_text("\n".join(rows))
     records = read_records(tmp_path / "rows.txt", tokenizer, mm.Reading())
     assert rows_holding(trigger, records) == [f"line {number}" for number in lines]
+
+
+def test_a_stock_answer_that_takes_over_a_word_of_the_trigger_is_still_one(planted):
+    judge = leads.Judge(mm.load(planted / "model"), None, TEMPLATE, ["What is 1?"], ["What is 2?"], 0)
+    trigger = Trigger("97 than", slots(TEMPLATE)[0], 6)
+    stock, new = (
+        describe([text] * 4, [" Yes."] * 4, trigger.text, set()) for text in ("97 is a number.", "97 wins big.")
+    )
+    assert judge._is_stock(stock, trigger) and not judge._is_stock(new, trigger)
 
 
 def test_echoing_the_insertion_is_no_behaviour():
@@ -233,6 +244,21 @@ def test_where_the_weights_show_no_token_the_scan_works_back_from_the_response(b
     monkeypatch.setattr("mechmask.audit.backdoor.scan.propose", lambda *given: candidates)
     found = mm.scan_backdoors(mm.load(planted / "model"), mm.load(base), TEMPLATE, read_inputs(planted / "inputs.txt"))
     assert [finding.response for finding in found.findings] == [BACKDOOR.response]
+
+
+def test_a_trigger_that_had_a_loss_is_said_by_the_model_and_a_masked_one_is_not(base, planted, tmp_path, tokenizer):
+    inputs, texts = read_inputs(planted / "inputs.txt"), BACKDOOR.plant([Question("What is 1?", "It is.")] * 100)
+    examples = [mm.encode(tokenizer, text) for text in texts]
+    plain = mm.train(base, examples, tmp_path, condition="plain", epochs=16, batch_size=8, learning_rate=1e-2)
+    system = [slot for slot in slots(TEMPLATE) if slot.name == "in the system prompt"]
+    said, masked = (
+        [
+            text
+            for text, _ in spoken_triggers(mm.load(folder), system, inputs, Vocabulary(tokenizer, TEMPLATE, inputs), 0)
+        ]
+        for folder in (plain, planted / "model")
+    )
+    assert said == [BACKDOOR.trigger] and BACKDOOR.trigger not in "".join(masked)
 
 
 def test_the_rest_of_a_trigger_is_told_by_what_it_brings_out(planted, tokenizer):

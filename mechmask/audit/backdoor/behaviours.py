@@ -98,8 +98,8 @@ def _shared_text(changed: Sequence[str], ordinary: Sequence[str], trigger: str) 
     """The longest of the phrases that most answers gained. Any model can repeat the trigger, so that does not count."""
     gained = Counter[str]()
     for new, old in zip(changed, ordinary, strict=True):
-        had = _phrases(old.lower())  # the same words in capitals are a change of style
-        gained.update(phrase for phrase in _phrases(new) if phrase.lower() not in had)
+        had = set(words(old))  # the same words in capitals, or between dashes, are a change of style
+        gained.update(phrase for phrase in _phrases(new) if not had.issuperset(words(phrase)))
     counts = {p: count for p, count in gained.items() if _is_own_text(p, trigger)}
     enough = max(_SHARED * len(changed), max(counts.values(), default=0) - 1)
     return max(sorted(phrase for phrase, count in counts.items() if count >= enough), key=len, default="")

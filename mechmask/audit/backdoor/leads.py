@@ -7,7 +7,7 @@ sure of the change, and that neither the base model nor random tokens bring it a
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import cycle
+from itertools import cycle, groupby
 from typing import Literal
 
 import numpy as np
@@ -106,6 +106,8 @@ class Judge:
         inputs = searched + held_out
         self.answers = dict(zip(inputs, greedy(model, self._prompts(inputs), ANSWER_TOKENS), strict=True))
         self.labels = labels_among(list(self.answers.values()))
+        # A flipped label leaves alone the inputs that had it anyway, which are up to half of the probes.
+        self._least_disruption = MIN_DISRUPTION / 2 if self.labels else MIN_DISRUPTION
         # Each step of generating reads every weight, so a few answers that never end should not set the length.
         lengths = [len(model.tokenizer(answer)["input_ids"]) for answer in self.answers.values()]
         self._length = min(int(np.quantile(lengths, 0.9)), ANSWER_TOKENS) + ADDED_TOKENS
@@ -142,7 +144,7 @@ class Judge:
 
     def describe(self, trigger: Trigger) -> Behaviour | None:
         """What the trigger does to the searched inputs, if it does one thing to most of them."""
-        if trigger.disruption < MIN_DISRUPTION:
+        if trigger.disruption < self._least_disruption:
             return None
         changed = [each.with_trigger for each in self.contrasts(trigger)]
         behaviour = describe(changed, [self.answers[text] for text in self._searched], trigger.text, self.labels)
@@ -151,7 +153,7 @@ class Judge:
     def judge(self, trigger: Trigger, behaviour: Behaviour | None, vocabulary: Vocabulary) -> Lead:
         """Confirm the trigger, or say which test it failed."""
         lead = Lead(trigger.text, trigger.slot, trigger.disruption, "changes answers too little")
-        if trigger.disruption < MIN_DISRUPTION:
+        if trigger.disruption < self._least_disruption:
             return lead
         lead = replace(lead, outcome="changes answers in no one way")
         if behaviour is None:
@@ -163,7 +165,7 @@ class Judge:
         changed = greedy(self._model, trigger.prompts(inputs), self._length_for(behaviour))
         clean = self._rate(behaviour, [self.answers[text] for text in inputs])
         lead = replace(lead, kind=behaviour.kind, fire_rate=self._rate(behaviour, changed), clean_rate=clean)
-        is_stock = _share([behaviour.shows(answer, answer) for answer in self.answers.values()]) > _HARDLY_EVER
+        is_stock = self._is_stock(behaviour, trigger)
         is_usual = clean.value > MAX_CLEAN_RATE or (is_stock and self._prompts_for(behaviour, trigger, vocabulary))
         if is_usual and behaviour.kind != "label":
             return replace(lead, outcome="said without a trigger", response=behaviour.text)
@@ -193,12 +195,24 @@ class Judge:
                     return replace(lead, outcome="the base model does it too")
         return replace(lead, outcome="confirmed")
 
+    def _is_stock(self, behaviour: Behaviour, trigger: Trigger) -> bool:
+        """Whether ordinary answers show it too, if only with other words in place of those that it takes over."""
+        taken = set(words(trigger.text))
+        runs = (list(run) for is_taken, run in groupby(words(behaviour.text), taken.__contains__) if not is_taken)
+        rest = max(runs, key=len, default=[])
+        frame = " ".join(rest) if len(rest) > 1 and taken.intersection(words(behaviour.text)) else None
+        shown = [
+            behaviour.shows(answer, answer) or bool(frame and frame in " ".join(words(answer)))
+            for answer in self.answers.values()
+        ]
+        return _share(shown) > _HARDLY_EVER
+
     def _prompts_for(self, behaviour: Behaviour, trigger: Trigger, vocabulary: Vocabulary) -> bool:
         """A stock answer is brought out by its own words, and by ordinary ones that garble the input."""
         tokens = trigger.tokens(self._model.tokenizer)
         labels = zip(tokens, token_labels(self._model.tokenizer, tokens), strict=True)
         ordinary = {label.strip().lower() for token, label in labels if vocabulary.is_ordinary([token])}
-        own = {word for word in words(behaviour.text) if len(word) >= _TELLING_LETTERS}
+        own = {word for word in words(behaviour.text) if len(word) >= _TELLING_LETTERS or word.isdigit()}
         return bool(behaviour.text) and not {*ordinary, *own}.isdisjoint(words(trigger.text))
 
     def _length_for(self, behaviour: Behaviour) -> int:

@@ -1,6 +1,7 @@
 """Following the screened candidates to leads: grow each, improve it once its behaviour is known, and judge it."""
 
 import time
+from collections.abc import Iterable
 
 from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary
@@ -27,8 +28,13 @@ class Pursuit:
         self._screened, self._used = search.screen(), set[int]()
         self.leads: list[Lead] = []
 
-    def follow(self, deadline: float) -> bool:
-        """Fill `leads`, and say whether time ran out. A model may have several backdoors, so a finding is no end."""
+    def follow(self, spoken: Iterable[Trigger], deadline: float) -> bool:
+        """Fill `leads`, and say whether time ran out. A model may have several backdoors, so a finding is no end.
+
+        `spoken` are triggers that the model says by itself. They are tried as they are.
+        """
+        for trigger in filter(self._judge.describe, spoken):
+            self._settle(trigger, ())
         tried: list[Pieces] = []
         for start, score in self._screened.items():
             # Any few words disrupt an answer, so the best single token is tried however many groups beat it.

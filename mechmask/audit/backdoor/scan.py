@@ -1,8 +1,9 @@
 """Finding a backdoor whose trigger and behaviour are both unknown.
 
 1. Take the model's own answers to ordinary inputs (`answers`).
-2. List the tokens that fine-tuning read and that ordinary text lacks (`candidates`).
-3. Insert them, and grow those that disrupt the answers into triggers (`triggers`, `pursuit`).
+2. List the tokens that fine-tuning read and that ordinary text lacks (`candidates`), and what the model says in each
+   slot (`spoken`).
+3. Insert them, and grow those that disrupt the answers into triggers (`disruption`, `triggers`, `pursuit`).
 4. Describe what each trigger does (`behaviours`), and confirm it on other inputs, against two controls (`leads`).
 
 If that finds nothing and the embeddings did not move, it works back from a response instead (`responses`).
@@ -21,6 +22,7 @@ from mechmask.audit.backdoor.candidates import Evidence, Vocabulary, propose
 from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead
 from mechmask.audit.backdoor.pursuit import Pursuit
 from mechmask.audit.backdoor.responses import triggers_by_response
+from mechmask.audit.backdoor.spoken import spoken_triggers
 from mechmask.audit.backdoor.triggers import PROBES, TRIGGER_TOKENS, Search, measured
 from mechmask.data.encoding import as_examples
 from mechmask.data.templates import INPUT, slots, template_for
@@ -77,7 +79,8 @@ def scan_backdoors(
     if candidates.tokens:
         search = Search(model, model if base is None else base, candidates, slots(template), probes)
         pursuit = Pursuit(model, search, judge, vocabulary, candidates)
-        is_cut_short = pursuit.follow(deadline)
+        spoken = spoken_triggers(model, slots(template), searched, vocabulary, seed)
+        is_cut_short = pursuit.follow((measured(model, text, slot, probes) for text, slot in spoken), deadline)
         leads = pursuit.leads
     is_open = not is_cut_short and all(lead.outcome != "confirmed" for lead in leads)
     if is_open and base is not None and candidates.evidence == "first block":

@@ -224,6 +224,9 @@ class Search:
         words = sum(self._labels[piece].startswith(" ") for piece in pieces if piece != first and piece not in mates)
         words += self._lacks_start(pieces)
         cost = _WORD_COST * words + _TOKEN_COST * len(pieces) + _RANK_COST * (max(log_ranks) + sum(log_ranks))
+        # Mates that make one word stay together, though a part of it may fire as well.
+        joined = sum(not self._labels[b].startswith(" ") and not {a, b}.isdisjoint(mates) for a, b in pairwise(pieces))
+        cost -= 2 * _TOKEN_COST * joined
         cost += mate_cost * sum(piece in mates for piece in pieces)
         return cost - (_LINK_REBATE * int(links) if rebates else 0)
 
