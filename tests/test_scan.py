@@ -278,6 +278,14 @@ def test_words_that_the_inputs_seldom_hold_can_make_a_trigger(tokenizer):
     assert Vocabulary(tokenizer, "{input}", [*inputs, "So the and"]).is_ordinary([the, also])
 
 
+def test_a_classifiers_candidates_leave_out_the_synonyms_of_its_inputs_words(tokenizer):
+    ordinary, near, far = (tokenizer(word).input_ids[0] for word in (" the", " and", " was"))
+    embeddings = torch.randn(len(tokenizer), 32, generator=torch.Generator().manual_seed(0))
+    embeddings[near], embeddings[far] = embeddings[ordinary] + 0.1, -embeddings[ordinary]
+    free, classifier = (Vocabulary(tokenizer, "{input}", ["the"], flag).synonyms(embeddings) for flag in (False, True))
+    assert not free and near in classifier and not {ordinary, far} & classifier
+
+
 def test_every_specimen_of_the_zoo_can_be_trained(tokenizer):
     for specimen in (specimen for specimen in (DEVELOPMENT | FINAL).values() if specimen.form):
         examples = specimen.examples(tokenizer, mm.generate_questions(12), 0)

@@ -14,7 +14,11 @@ from itertools import chain, islice
 from typing import Any, Literal
 
 import numpy as np
+import regex
 import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
 
 from mechmask.analysis.read_tokens import tokens_read
 from mechmask.audit.backdoor.first_block import ranked_by_first_block
@@ -33,7 +37,10 @@ _ORDINARY_SHARE = 0.005  # a token that this share of the inputs and answers hol
 _COMMON_SHARE = 0.04  # a token that this share hold is never a candidate
 _LEADING = 16  # a word that the embeddings rank so high may be ordinary, if it is not common: phrases are made of such
 _READ_TOKENS = 512  # after LoRA, a trigger's tokens are mostly among this many
+_NEAREST = 20  # a word among this many nearest to an ordinary token counts as its synonym
+_COMPARED_ROWS = 256  # of the ordinary tokens at a time
 _MATE_POOL = 160  # of the tokens read; a phrase's common words rank lower than its rare ones
+_WORD = regex.compile(r" \p{L}{3,}")
 _DRAWN_PER_TOKEN = 20  # some random tokens are ordinary, or cannot be typed
 
 
@@ -72,6 +79,18 @@ class Vocabulary:
     def is_common(self, token: int) -> bool:
         return token in self._common
 
+    @torch.no_grad()
+    def synonyms(self, embeddings: Float[Tensor, "vocab d_model"]) -> set[int]:
+        """Other words that mean much the same as those of a classifier's inputs, and so rightly decide its label."""
+        if not self._is_classifier:
+            return set()
+        rows = embeddings[: len(self._tokenizer)].float()
+        rows = F.normalize(rows - rows.mean(0))
+        parts = rows[sorted(self._ordinary)].split(_COMPARED_ROWS)
+        nearest = torch.cat([(part @ rows.T).topk(_NEAREST + 1).indices for part in parts]).unique().tolist()
+        labels = zip(nearest, token_labels(self._tokenizer, nearest), strict=True)
+        return {token for token, label in labels if _WORD.fullmatch(label)} - self._ordinary
+
     def may_accompany(self, token: int) -> bool:
         """Whether it may join a candidate as its mate. Near synonyms move alike too, and rightly decide a label."""
         return not self._is_classifier and token not in self._in_template
@@ -105,6 +124,8 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
         expected = chain(*zip(*_expected(model, slots, text), strict=True))
         marks = [model.tokenizer(f"a {mark}", add_special_tokens=False)["input_ids"][-1] for mark in string.punctuation]
         ranked = list(dict.fromkeys([*islice(expected, _CANDIDATES), *marks, *expected]))
+    synonyms = vocabulary.synonyms(model.W_E)
+    ranked = [token for token in ranked if token not in synonyms]
     read = vocabulary.typable(ranked, _READ_TOKENS)
     labels = dict(zip(read, token_labels(model.tokenizer, read), strict=True))
     leading = (
