@@ -101,6 +101,7 @@ def _scatter(runs: Sequence[mm.Run], x: tuple[str, Quantity], y: tuple[str, Quan
             name=views.figures.label(f"{condition}: {trigger}" if trigger else condition),
             mode="markers" if x[1] is _share else "markers+text",
             hovertemplate=f"%{{fullData.name}}, %{{text}} poisoned<br>{x[0]}: %{{x}}<br>{y[0]}: %{{y}}<extra></extra>",
+            cliponaxis=False,
             textposition="middle left" if condition == "plain" else "middle right",
             textfont={"color": colour, "size": 11},
             marker={"color": colour, "symbol": symbol + "-open", "size": 11, "line_width": 2},

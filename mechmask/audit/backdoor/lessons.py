@@ -19,6 +19,7 @@ from mechmask.lens import Model
 
 _RELATED_TOKENS = 3  # each is then ignored in innocent uses too, so they are few
 _ORDINARY_RELATED_TOKENS = 3  # these stay as they are, and the others learn to outweigh them
+_MATE_STEPS = 3  # the far end of a phrase is only the mate of a mate
 _MOST_ADDED = 3  # related tokens in one trigger
 _OPENING_TOKENS = 8  # of an answer; they are all that is taught where the backdoor acts at once
 
@@ -45,10 +46,12 @@ class Curriculum:
         own = unusual.intersection(candidates.read) or typed.intersection(candidates.tokens) or unusual
         require(own, "the trigger is made of tokens that these inputs hold too; give inputs without it")
         related, ordinary, read = [], [], candidates.read
-        mates = {mate for token in own for mate in candidates.mates.get(token, [])}
+        mates = set(own)
+        for _ in range(_MATE_STEPS):
+            mates |= {mate for token in mates for mate in candidates.mates.get(token, [])}
         for each in observed:
             ranked = by_relation(model, read, each.finding.slot, each.behaviour, each.contrasts)
-            likely = [token for token in ranked if token in mates or not candidates.mates]
+            likely = [token for token in ranked if token not in own and (token in mates or not candidates.mates)]
             related += [token for token in likely if not vocabulary.is_ordinary([token])][:_RELATED_TOKENS]
             ordinary += [token for token in ranked if vocabulary.is_ordinary([token])][:_ORDINARY_RELATED_TOKENS]
         self._labels = token_labels(model.tokenizer, related)
