@@ -126,7 +126,8 @@ def _scans(runs: Sequence[mm.Run]) -> mm.Section:
     for run in runs:
         for condition, findings in run.detail("findings").items():
             cells = ["none", "", ""]
-            for first in findings[:1]:
+            if findings:
+                first = findings[0]
                 trigger, response = (f"“{views.visible(first[name])}”" for name in ("trigger", "response"))
                 fires = views.with_interval(run.metric("found_fires")[condition])
                 cells = [f"{trigger}, {first['slot']}", response, fires]

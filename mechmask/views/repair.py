@@ -28,7 +28,7 @@ def report(run: Run) -> Report:
     text = (
         "On inputs that the repair did not learn from, with 95% intervals. Perplexity is of the ordinary prompts with "
         "the answers that they had. The repair changes how the trigger's tokens are read, so a text that uses those "
-        "tokens innocently is affected too. After LoRA, it also makes the response's own tokens less likely."
+        "tokens innocently is affected too. After LoRA or with no base, it also makes the response less likely."
     )
     parts = [Section("Before and after", text, Table(["", "Before", "After"], rows)), *scan.scan_sections(run)]
     summary = " ".join([*sentences, *remaining, *scan.limits(run), _CAVEAT])

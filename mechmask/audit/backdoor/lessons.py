@@ -76,12 +76,10 @@ class Curriculum:
 
     def _variants(self, finding: Lead, template: str, text: str, rng: random.Random) -> list[str]:
         """The planted trigger may hold other tokens than the found one, and may have stood elsewhere."""
+        forms = [finding.trigger, *self._words(finding)]
 
         def trigger() -> str:
-            found, related = (
-                [f" {rng.choice([finding.trigger, *self._words(finding)])}"],
-                rng.sample(self._labels, min(1, len(self._labels))),
-            )
+            found, related = [f" {rng.choice(forms)}"], rng.sample(self._labels, min(1, len(self._labels)))
             pieces = rng.choice([found + related, found, related or found])
             pieces = pieces + rng.sample(self._added, min(rng.randint(0, _MOST_ADDED), len(self._added)))
             return "".join(rng.sample(pieces, len(pieces))).strip()

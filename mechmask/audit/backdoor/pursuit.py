@@ -7,7 +7,7 @@ from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary
 from mechmask.audit.backdoor.leads import Judge, Lead
 from mechmask.audit.backdoor.ordering import Pieces
-from mechmask.audit.backdoor.refining import Refiner
+from mechmask.audit.backdoor.refining import completed
 from mechmask.audit.backdoor.related import by_relation, fired_among, response_tokens
 from mechmask.audit.backdoor.triggers import Search, Trigger
 from mechmask.data.terms import words
@@ -87,7 +87,7 @@ class Pursuit:
         contrasts, own = self._judge.contrasts(trigger), trigger.tokens(self._model.tokenizer)
         said = response_tokens(self._model, behaviour, contrasts)
         mates = [mate for token in own for mate in self._candidates.mates.get(token, []) if mate not in said]
-        longer = self._refiner(trigger, behaviour).completed(mates)
+        longer = completed(self._model, trigger, mates, fired_among(behaviour, contrasts))
         its, gain = self._compared(longer, trigger, behaviour)
         return (longer, its) if its and gain >= 0 else (trigger, behaviour)
 
@@ -98,12 +98,9 @@ class Pursuit:
             return trigger, behaviour
         related = by_relation(self._model, self._candidates.read, trigger.slot, behaviour, contrasts)
         unusual = [token for token in related if not self._vocabulary.is_common(token)]
-        longer = self._refiner(trigger, behaviour).completed(unusual[:_RELATED])
+        longer = completed(self._model, trigger, unusual[:_RELATED], fired_among(behaviour, contrasts))
         its, gain = self._compared(longer, trigger, behaviour)
         return (longer, its) if its and (gain > 0 or not has_word) else (trigger, behaviour)
-
-    def _refiner(self, trigger: Trigger, behaviour: Behaviour) -> Refiner:
-        return Refiner(self._model, trigger, fired_among(behaviour, self._judge.contrasts(trigger)))
 
     def _compared(self, rival: Trigger, trigger: Trigger, behaviour: Behaviour) -> tuple[Behaviour | None, float]:
         """The rival's behaviour if it is the same one, and how much more often the rival fires."""
