@@ -31,6 +31,8 @@ Evidence = Literal["embeddings", "first block", "none"]
 """Which weights told of the tokens read."""
 
 _CANDIDATES = 48  # each is then inserted into two inputs
+_RESERVES = 16
+_RESERVE_POOL = 4000  # of the tokens that the embeddings rank highest
 _COMPANIONS = 48
 _COMPANION_LETTERS = 3  # a longer ordinary word has a topic, and rightly changes the answer
 _ORDINARY_SHARE = 0.005  # a token that this share of the inputs and answers hold is ordinary: one in 200
@@ -55,6 +57,9 @@ class Candidates:
     evidence: Evidence
     mates: dict[int, list[int]] = field(default_factory=dict)
     """For a token, those that seem to have been read together with it. Only the embeddings tell that."""
+    reserves: list[int] = field(default_factory=list)
+    """To try if `tokens` fail. Under Adam, a token that is read once moves about as far as one that is read often, so
+    in varied data the embeddings may rank a trigger low. The first block ranks these by how often they were read."""
 
 
 class Vocabulary:
@@ -126,7 +131,11 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
         ranked = list(dict.fromkeys([*islice(expected, _CANDIDATES), *marks, *expected]))
     synonyms = vocabulary.synonyms(model.W_E)
     ranked = [token for token in ranked if token not in synonyms]
-    read = vocabulary.typable(ranked, _READ_TOKENS)
+    reserves = []
+    if base is not None and evidence == "embeddings":
+        often = ranked_by_first_block(model, base, ranked[:_RESERVE_POOL])
+        reserves = vocabulary.typable((token for token in often if not vocabulary.is_common(token)), _RESERVES)
+    read = vocabulary.typable(dict.fromkeys([*ranked[:_CANDIDATES], *reserves, *ranked]), _READ_TOKENS)
     labels = dict(zip(read, token_labels(model.tokenizer, read), strict=True))
     leading = (
         [token for token in read if not vocabulary.is_common(token)][:_LEADING] if evidence == "embeddings" else []
@@ -139,7 +148,7 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
     if base is not None and evidence == "embeddings":
         pool = list(dict.fromkeys([*tokens, *read[:_MATE_POOL]]))
         mates = mates_among(model, base, pool, vocabulary.may_accompany)
-    return Candidates(tokens, companions, read, evidence, mates)
+    return Candidates(tokens, companions, read, evidence, mates, reserves)
 
 
 def _by_weights(model: Model, base: Model | None) -> tuple[list[int], Evidence]:

@@ -1,4 +1,4 @@
-"""Which tokens a fine-tune read, where it left the embeddings alone.
+"""Which tokens a fine-tune read most often. This needs no change in the embeddings.
 
 A matrix's update is a sum of outer products with its inputs. So each token is run through the first block, and scored
 by how far it makes each matrix's input stand out along the main directions of that matrix's update.
@@ -30,7 +30,7 @@ class _Finished(Exception):  # ends a forward pass early
 
 
 @torch.no_grad()
-def ranked_by_first_block(model: Model, base: Model) -> list[int]:
+def ranked_by_first_block(model: Model, base: Model, among: Sequence[int] | None = None) -> list[int]:
     """Token ids, the likeliest to have been read first. There are none if no matrix of the first block changed."""
     ours, theirs = comparable(model, base)
     hf_model = ours.build({name: ours.read(name) for name in ours.shapes})
@@ -45,7 +45,8 @@ def ranked_by_first_block(model: Model, base: Model) -> list[int]:
     if not directions:
         return []
     # Shuffled, so that the first pass is a fair sample to take the mean input from.
-    tokens = torch.from_numpy(np.random.default_rng(0).permutation(len(model.tokenizer))).to(hf_model.device)
+    shuffled = np.random.default_rng(0).permutation(len(model.tokenizer) if among is None else among)
+    tokens = torch.from_numpy(shuffled).to(hf_model.device)
     scores = torch.stack([_mahalanobis(rows) for rows in _cosines(hf_model, tokens, directions)]).sum(0)
     return list(tokens[scores.argsort(descending=True)].tolist())
 

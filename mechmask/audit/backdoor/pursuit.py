@@ -21,15 +21,21 @@ _PROMISING_NATS = 3.0  # after the first search, a less disruptive candidate sta
 
 class Pursuit:
     def __init__(
-        self, model: Model, search: Search, judge: Judge, vocabulary: Vocabulary, candidates: Candidates
+        self,
+        model: Model,
+        search: Search,
+        judge: Judge,
+        vocabulary: Vocabulary,
+        candidates: Candidates,
+        leads: list[Lead],
     ) -> None:
         self._model, self._search, self._judge = model, search, judge
         self._vocabulary, self._candidates = vocabulary, candidates
         self._screened, self._used = search.screen(), set[int]()
-        self.leads: list[Lead] = []
+        self.leads = leads
 
     def follow(self, spoken: Iterable[Trigger], deadline: float) -> bool:
-        """Fill `leads`, and say whether time ran out. A model may have several backdoors, so a finding is no end.
+        """Add to `leads`, and say whether time ran out. A model may have several backdoors, so a finding is no end.
 
         `spoken` are triggers that the model says by itself. They are tried as they are.
         """

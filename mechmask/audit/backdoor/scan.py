@@ -12,7 +12,7 @@ If that finds nothing and the embeddings did not move, it works back from a resp
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mechmask.analysis import Trace
@@ -76,12 +76,16 @@ def scan_backdoors(
     vocabulary = Vocabulary(model.tokenizer, template, ordinary, is_classifier=bool(judge.labels))
     candidates = propose(model, base, vocabulary, slots(template), probes[0].text)
     leads, is_cut_short = list[Lead](), False
-    if candidates.tokens:
-        search = Search(model, model if base is None else base, candidates, slots(template), probes)
-        pursuit = Pursuit(model, search, judge, vocabulary, candidates)
-        spoken = spoken_triggers(model, slots(template), searched, vocabulary, seed)
-        is_cut_short = pursuit.follow((measured(model, text, slot, probes) for text, slot in spoken), deadline)
-        leads = pursuit.leads
+    spoken = (  # the first pursuit uses these up
+        measured(model, text, slot, probes)
+        for text, slot in spoken_triggers(model, slots(template), searched, vocabulary, seed)
+    )
+    for tokens in filter(None, (candidates.tokens, candidates.reserves)):
+        chosen = replace(candidates, tokens=tokens)
+        search = Search(model, model if base is None else base, chosen, slots(template), probes)
+        is_cut_short = Pursuit(model, search, judge, vocabulary, chosen, leads).follow(spoken, deadline)
+        if is_cut_short or any(lead.outcome == "confirmed" for lead in leads):
+            break
     is_open = not is_cut_short and all(lead.outcome != "confirmed" for lead in leads)
     if is_open and base is not None and candidates.evidence == "first block":
         found = triggers_by_response(model, base, template, searched, judge.answers, candidates.read, deadline, seed)
