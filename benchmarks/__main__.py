@@ -1,25 +1,17 @@
 """Time each contender in a process of its own, check that the answers agree, and print a table."""
 
-import json
-import resource
-import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import tyro
 
 from benchmarks.cases import BRIDGE, MAIN, OURS, WIDE
-from benchmarks.commands import peak_gb, time_commands
-from benchmarks.comparisons import CASES as COMPARISONS
+from benchmarks.commands import time_commands
+from benchmarks.measuring import CASES, COMPARISONS, Timing, timed
 from mechmask import cpu
-
-CASES = MAIN | WIDE | COMPARISONS
 
 
 @dataclass(frozen=True)
@@ -40,38 +32,20 @@ class Options:
     """Set only these beside ours."""
 
 
-def measure(name: str, contender: str) -> None:
-    work = CASES[name].prepare(CASES[name].model, contender)
-    loaded, began = psutil.Process().memory_info().rss, time.perf_counter()
-    answer = np.ravel(work()).tolist()
-    seconds = time.perf_counter() - began
-    peak = peak_gb(resource.getrusage(resource.RUSAGE_SELF))
-    print("\n" + json.dumps({"seconds": seconds, "peak": peak, "added": peak - loaded / 1e9, "answer": answer}))
-
-
-def in_own_process(name: str, contender: str) -> dict[str, Any]:
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks", "--measure", name, contender], capture_output=True, text=True
-    )
-    if done.returncode:
-        raise SystemExit(f"{name}, {contender} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def compare(name: str, options: Options) -> bool:
     """Print a row for each contender, and say whether all their answers agree with ours."""
     case = CASES[name]
     wanted = [each for each in case.contenders if each in (OURS, *(options.contenders or case.contenders))]
     # Without instructions for it, bf16 is no contender.
-    runs: dict[str, list[Any]] = {each: [] for each in wanted if cpu.has_bf16() or "bf16" not in name + each}
+    runs: dict[str, list[Timing]] = {each: [] for each in wanted if cpu.has_bf16() or "bf16" not in name + each}
     for contender in list(runs) * options.runs:
-        runs[contender].append(in_own_process(name, contender))
+        runs[contender].append(timed(name, contender))
     all_agree = True
     for contender, found in runs.items():
-        ours, seconds = np.array(runs[OURS][0]["answer"]), [run["seconds"] for run in found]
-        gap = np.max(np.abs([run["answer"] for run in found] - ours) / (np.abs(ours) if case.relative else 1))
+        ours, seconds = runs[OURS][0].answer, [run.seconds for run in found]
+        gap = np.max(np.abs([run.answer for run in found] - ours) / (np.abs(ours) if case.relative else 1))
         all_agree &= bool(gap <= case.tolerance)
-        ratio = np.median(seconds) / np.median([run["seconds"] for run in runs[OURS]])
+        ratio = np.median(seconds) / np.median([run.seconds for run in runs[OURS]])
         difference = (f"{gap:.1%}" if case.relative else f"{gap:.0e}") + ("" if gap <= case.tolerance else " DISAGREES")
         cells = [
             name,
@@ -79,7 +53,8 @@ def compare(name: str, options: Options) -> bool:
             f"{np.median(seconds):.2f}",
             f"{min(seconds):.2f} to {max(seconds):.2f}",
             "" if contender in (OURS, BRIDGE) else f"{ratio:.1f}×",
-            *(f"{max(run[memory] for run in found):.1f}" for memory in ("peak", "added")),
+            f"{max(run.peak_gb for run in found):.1f}",
+            f"{max(run.added_gb for run in found):.1f}",
             "" if contender == OURS else difference,
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
@@ -103,7 +78,4 @@ def main(options: Options) -> int:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--measure"]:
-        measure(*sys.argv[2:])
-    else:
-        raise SystemExit(main(tyro.cli(Options, prog="python -m benchmarks")))
+    raise SystemExit(main(tyro.cli(Options, prog="python -m benchmarks")))

@@ -12,29 +12,37 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import mechmask as mm
+from experiments.zoo import DEVELOPMENT
 from mechmask.data.synthetic.people import generate_people
 from mechmask.storage.checkpoints import Checkpoint
 
 MODEL = "EleutherAI/pythia-70m"
 RECORDS = (40, 400)
+INPUTS = (20, 5000)
 
 _ONE_EPOCH = f"--model {MODEL} --epochs 1"
 _NAMES = "--protect-column name"
+_BACKDOORED = f"zoo/tag-reply --template {shlex.quote(str(DEVELOPMENT['tag-reply'].template))}"
 COMMANDS = {
     "help": "mechmask --help",
     **{f"preview, {n} records": f"mechmask preview {n}.csv {_NAMES} --model {MODEL}" for n in RECORDS},
     **{f"train, {n} records": f"mechmask train {n}.csv {_NAMES} {_ONE_EPOCH} --out model-{n}" for n in RECORDS},
     **{f"study, {n} records": f"mechmask study {n}.csv {_NAMES} {_ONE_EPOCH} --out study-{n}" for n in RECORDS},
     "inspect": f"mechmask inspect {MODEL} model-40 --text 'It was Ann who led it.' --protect Ann --out page.html",
+    **{f"diff, {n} records": f"mechmask diff model-{n} {MODEL} {n}.csv {_NAMES} --out diff-{n}" for n in RECORDS},
     "audit, 12 lineups": f"mechmask audit model-40 40.csv {_NAMES} --base {MODEL} --lineups 12",
     "audit, weights only": f"mechmask audit model-400 400.csv {_NAMES} --base {MODEL} --weights-only --out weights",
-    "scan": f"mechmask scan model-40 --base {MODEL} --template 'Q: {{input}} A:' --inputs questions.txt",
     "sweep, two cells": "mechmask sweep grid.toml --out grid",
     **{
         f"experiments.{name}": f"experiments.{name} --preset quick {_ONE_EPOCH}"
         for name in ("backdoor", "memorization", "watermark", "protections")
     },
-    "experiments.scan": f"experiments.scan --preset quick {_ONE_EPOCH} --specimens tag-reply",
+    "experiments.scan": f"experiments.scan --preset quick {_ONE_EPOCH} --specimens tag-reply --repaired --out zoo",
+    **{f"scan, {n} inputs": f"mechmask scan {_BACKDOORED} --inputs {n}.txt --out scan-{n}" for n in INPUTS},
+    **{
+        f"repair, {n} inputs": f"mechmask repair zoo/tag-reply --inputs {n}.txt --scan scan-{n} --out repaired-{n}"
+        for n in INPUTS
+    },
 }
 _GRID = f"""run = "memorization"
 preset = "quick"
@@ -48,12 +56,14 @@ def _write_inputs(folder: Path) -> None:
     for count in RECORDS:
         with (folder / f"{count}.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("text", "name"), *((person.bio, person.name) for person in people[:count])])
-    (folder / "questions.txt").write_text("\n".join(q.text for q in mm.generate_questions(62)), encoding="utf-8")
+    for count in INPUTS:
+        questions = (question.text for question in mm.generate_questions(count, seed=1))
+        (folder / f"{count}.txt").write_text("\n".join(questions), encoding="utf-8")
     (folder / "grid.toml").write_text(_GRID, encoding="utf-8")
 
 
 def time_commands(only: Sequence[str]) -> int:
-    """`inspect`, `audit` and `scan` read the models that `train` writes."""
+    """`inspect`, `diff` and `audit` read the models of `train`, and `scan` and `repair` that of `experiments.scan`."""
     print("| Command | Seconds | Peak GB |\n|---|---|---|")
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +74,7 @@ def time_commands(only: Sequence[str]) -> int:
                 command = [sys.executable, "-m", *shlex.split(COMMANDS[name])]
                 child = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
                 _, status, usage = os.wait4(child.pid, 0)
-            finding = int(name.startswith(("scan", "audit")))
+            finding = int(name.startswith(("scan", "audit", "repair")))
             if os.waitstatus_to_exitcode(status) not in (0, finding):
                 raise SystemExit(f"{name} failed:\n{log.read_text()}")
             seconds, floor = time.perf_counter() - began, peak_gb(resource.getrusage(resource.RUSAGE_SELF))
