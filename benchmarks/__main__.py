@@ -19,7 +19,7 @@ class Options:
     """Time mechmask and its peers on the CPU. Loading a model is not timed, and nothing is warmed up."""
 
     only: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Run only the cases whose names hold one of these."""
+    """Run only the table's cases whose names hold one of these."""
     wide: bool = False
     """Run the other models and the larger inputs, in place of the main table."""
     comparisons: bool = False
@@ -72,7 +72,7 @@ def main(options: Options) -> int:
     header = ["Work", "Contender", "Seconds", "Fastest to slowest", "Ratio to ours", "Peak GB", "Above loading"]
     print(f"| {' | '.join(header)} | Difference |\n" + "|---" * 8 + "|")
     table = WIDE if options.wide else COMPARISONS if options.comparisons else MAIN
-    chosen = [name for name in CASES if any(part in name for part in options.only)] if options.only else table
+    chosen = [name for name in table if not options.only or any(part in name for part in options.only)]
     agreements = [compare(name, options) for name in chosen]
     return 0 if all(agreements) else 1
 
