@@ -37,6 +37,14 @@ def test_a_long_text_is_cut_and_the_page_says_how(model):
     assert "was cut: the model read only tokens" in page.summary and "Q was" in page.summary
 
 
+def test_the_inspector_opens_with_how_likely_the_protected_tokens_are(model):
+    example = mm.encode(model.tokenizer, "It was Ann who", "Ann")
+    mean = mm.log_probs(model, example)[0][example.protected_positions].mean()
+    page, opening = (mm.inspect({"m": model}, text, "Ann", samples=1) for text in (example.text, "Ann"))
+    assert f"Its protected tokens have a mean log-probability of {mean:.3g} in m. Its other" in page.summary
+    assert "other tokens" not in opening.summary
+
+
 def test_inspect_refuses_what_it_cannot_show(cli, base, tmp_path):
     command = ["inspect", base, "--text", "a b", "--protect"]
     assert "no protected term occurs" in cli(*command, "c", "--out", tmp_path / "a.html").err

@@ -15,7 +15,7 @@ from mechmask.storage.loading import Loading
 lazy from mechmask.runs.redaction import Redaction
 lazy from mechmask.terminal.progress import console
 lazy from mechmask.views.sections import section
-lazy from mechmask.views.text import visible
+lazy from mechmask.views.text import number, visible
 
 MOST_TOKENS = 256
 """A page holds every head's attention, which grows with the square of the text."""
@@ -102,15 +102,25 @@ def inspect(
         else:
             notes["There is no trace, since no token follows the protected one; --target gives it one."] = None
 
+    verdict = _verdict(found["predictions"])
     (first, before), *others = found["predictions"].items()
     for name, after in others:
         if after["token"].equals(before["token"]):
             found["predictions"][f"{name} − {first}"] = after - before
         else:
             notes[f"{name} and {first} split the text into different tokens, so no difference is shown."] = None
-    return mm.Report(
-        " and ".join(named), " ".join([f"“{visible(example.text)}”", *notes]), [section(r) for r in found.values()]
-    )
+    summary = " ".join([f"The text is “{visible(example.text)}”.", *verdict, *notes])
+    return mm.Report(" and ".join(named), summary, [section(results) for results in found.values()])
+
+
+def _verdict(predictions: Mapping[str, mm.Result]) -> list[str]:
+    """A text's first token is not predicted, so either kind of token may have no mean."""
+    sentences = []
+    for kind, is_protected in (("protected", True), ("other", False)):
+        chosen = {name: each["log_prob"].where(each["protected"] == is_protected) for name, each in predictions.items()}
+        if means := [f"{number(float(each.mean()))} in {name}" for name, each in chosen.items() if each.count()]:
+            sentences.append(f"Its {kind} tokens have a mean log-probability of {' and '.join(means)}.")
+    return sentences
 
 
 def _named(models: Any, redaction: Redaction) -> dict[str, Any]:
