@@ -36,21 +36,22 @@ benchmark: install
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[benchmarks]"
 	$(BIN)/python -m benchmarks
 
-# The runs under figures/scales. Each goes on where it stopped; `make -j` runs several at once, if memory allows.
+# The runs under figures/scales; those of small with seed 0 have folders of their own.
+# Each goes on where it stopped; `make -j` runs several at once, if memory allows.
 QUESTIONS ?= TruthfulQA.csv
-RUNS := $(addprefix backdoor-,small-0 small-1 small-2 medium-0 large-0) \
+RUNS := $(addprefix backdoor-,small-1 small-2 medium-0 large-0) \
         $(addprefix memorization-,small-1 small-2 medium-0 large-0)
-backdoor = --data $(QUESTIONS) --rows 240
-memorization = --answer-samples 1 --noise-samples 1 \
+backdoor = --data $(QUESTIONS) $(if $(findstring small,$*),,--rows 240 --bf16-sampling)
+memorization = --answer-samples 1 --noise-samples 1 --bf16-sampling \
                $(if $(findstring small,$*),--samples 3 --traced-people 40,--samples 1 --traced-people 20)
 part = $(word $1,$(subst -, ,$*))
 
 replication: install $(RUNS:%=figures/scales/%/results.json)
-	$(BIN)/python -m experiments.scales figures/memorization $(RUNS:%=figures/scales/%) --out figures/scales
+	$(BIN)/python -m experiments.scales figures/backdoor figures/memorization $(RUNS:%=figures/scales/%) --out figures/scales
 
 figures/scales/%/results.json: | install
 	$(BIN)/python -m experiments.$(call part,1) --model $(subst -small,,openai-community/gpt2-$(call part,2)) \
-		--seed $(call part,3) $($(call part,1)) --paper-only --bf16-sampling --out runs/scales/$*
+		--seed $(call part,3) $($(call part,1)) --paper-only --out runs/scales/$*
 	mkdir -p $(@D) && cp -r runs/scales/$*/arrays runs/scales/$*/results.json $(@D)
 
 MECHANISM := $(foreach task,names backdoor,$(addprefix $(task)-,small-0 small-1 small-2 medium-0))

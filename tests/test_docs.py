@@ -64,7 +64,8 @@ def test_the_published_runs_in_format_1_still_open(name):
 
 
 def test_the_published_tables_are_those_of_the_published_runs():
-    folders = [ROOT / "figures/memorization", *(path.parent for path in ROOT.glob("figures/scales/*/results.json"))]
+    folders = [ROOT / "figures/backdoor", ROOT / "figures/memorization"]
+    folders += [path.parent for path in ROOT.glob("figures/scales/*/results.json")]
     page = scales.report([mm.load_run(folder) for folder in folders])
     assert scales.markdown(page) == (ROOT / "figures/scales/tables.md").read_text(encoding="utf-8")
 

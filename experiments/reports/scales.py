@@ -108,8 +108,8 @@ def _ranks(grid: _Grid) -> mm.Section:
 
 
 def _probes(grid: _Grid) -> mm.Section:
-    def cell(kind: str, condition: str, run: mm.Run) -> str:
-        return views.with_interval(paper.peak(run.array("probe")[condition], kind))
+    def cell(kind: str, condition: str, run: mm.Run, array: str = "probe") -> str:
+        return views.with_interval(paper.peak(run.array(array)[condition], kind)) if run.array(array) else "not run"
 
     rows = [
         grid.row(
@@ -121,7 +121,12 @@ def _probes(grid: _Grid) -> mm.Section:
         for experiment, kind, c in product(EXPERIMENTS, ("train", "held_out"), ALL)
         if paper.is_meaningful(experiment, "probe", kind)
     ]
-    text = f"Accuracy at the best layer, at the protected text. {paper.NO_HELD_OUT_TRIGGER}"
+    at_end = partial(cell, "held_out", array="probe_last_token")
+    rows += [grid.row(f"Backdoor, held out, after the question, {c}", "backdoor", partial(at_end, c)) for c in ALL]
+    text = (
+        f"Accuracy at the best layer, at the protected text. {paper.NO_HELD_OUT_TRIGGER} The last rows therefore "
+        "read the prompt's last token."
+    )
     return grid.section("Table 4: linear probes", text, rows)
 
 
