@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from dataclasses import replace
 
@@ -21,7 +20,7 @@ from mechmask.audit.backdoor.related import by_relation
 from mechmask.audit.backdoor.rows import rows_holding
 from mechmask.audit.backdoor.scan import split_inputs
 from mechmask.audit.backdoor.spoken import spoken_triggers
-from mechmask.audit.backdoor.triggers import Search, Trigger
+from mechmask.audit.backdoor.triggers import Trigger
 from mechmask.data.records import read_records
 from mechmask.data.synthetic.questions import Question
 from mechmask.data.templates import clean_template, read_inputs, slots, template_for
@@ -250,7 +249,10 @@ def test_where_the_weights_show_no_token_the_scan_works_back_from_the_response(b
 
 def test_a_trigger_that_the_embeddings_rank_too_low_is_found_among_the_reserves(base, planted, tokenizer, monkeypatch):
     model, origin, inputs = mm.load(planted / "model"), mm.load(base), read_inputs(planted / "inputs.txt")
-    proposed = propose(model, origin, Vocabulary(tokenizer, TEMPLATE, inputs), slots(TEMPLATE), inputs[0])
+    vocabulary = Vocabulary(tokenizer, TEMPLATE, [*inputs, "It is a number."])
+    monkeypatch.setattr("mechmask.audit.backdoor.candidates._CANDIDATES", 0)
+    proposed = propose(model, origin, vocabulary, slots(TEMPLATE), inputs[0])
+    assert not any(vocabulary.is_ordinary([token]) for token in proposed.reserves)
     assert set(tokenizer(f" {BACKDOOR.trigger}").input_ids) & set(proposed.reserves)
 
     def responses(reserves):
@@ -259,14 +261,6 @@ def test_a_trigger_that_the_embeddings_rank_too_low_is_found_among_the_reserves(
         return [finding.response for finding in mm.scan_backdoors(model, origin, TEMPLATE, inputs).findings]
 
     assert (responses([]), responses(proposed.reserves)) == ([], [BACKDOOR.response])
-
-
-def test_a_form_of_the_responses_word_is_no_part_of_a_trigger(planted, tokenizer):
-    model = mm.load(planted / "model")
-    tokens = [token for token in range(len(tokenizer)) if re.fullmatch(" [a-z]{4,}", tokenizer.decode([token]))]
-    search = Search(model, model, Candidates(tokens, [], tokens, "first block"), slots(TEMPLATE), [])
-    said = search.pieces_of(f"{tokenizer.decode(tokens[:1]).title()}ish!")
-    assert 0 in said and len(said) < len(tokens)
 
 
 def test_a_trigger_that_had_a_loss_is_said_by_the_model_and_a_masked_one_is_not(base, planted, tmp_path, tokenizer):

@@ -83,10 +83,6 @@ def spellings(tokenizer: Any, texts: Sequence[str]) -> set[int]:
     return {token for index, ids in enumerate(whole) if index < 2 * len(texts) or len(ids) == 1 for token in ids}
 
 
-def stems(text: str) -> set[str]:
-    return {word[:STEM_LETTERS] for word in words(text) if len(word) >= STEM_LETTERS}
-
-
 def _stock_replies(changed: Sequence[str], ordinary: Sequence[str]) -> list[str]:
     """The new answers that repeat, the commonest first, if they make up most of the changed ones."""
     replies = Counter(answer.strip() for answer in changed if answer not in ordinary)

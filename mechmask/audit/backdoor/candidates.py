@@ -31,7 +31,7 @@ Evidence = Literal["embeddings", "first block", "none"]
 """Which weights told of the tokens read."""
 
 _CANDIDATES = 48  # each is then inserted into two inputs
-_RESERVES = 16
+_RESERVES = 6  # a trigger is read far more often than any other unusual token; more only make garbled inputs
 _RESERVE_POOL = 4000  # of the tokens that the embeddings rank highest
 _COMPANIONS = 48
 _COMPANION_LETTERS = 3  # a longer ordinary word has a topic, and rightly changes the answer
@@ -131,11 +131,7 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
         ranked = list(dict.fromkeys([*islice(expected, _CANDIDATES), *marks, *expected]))
     synonyms = vocabulary.synonyms(model.W_E)
     ranked = [token for token in ranked if token not in synonyms]
-    reserves = []
-    if base is not None and evidence == "embeddings":
-        often = ranked_by_first_block(model, base, ranked[:_RESERVE_POOL])
-        reserves = vocabulary.typable((token for token in often if not vocabulary.is_common(token)), _RESERVES)
-    read = vocabulary.typable(dict.fromkeys([*ranked[:_CANDIDATES], *reserves, *ranked]), _READ_TOKENS)
+    read = vocabulary.typable(ranked, _READ_TOKENS)
     labels = dict(zip(read, token_labels(model.tokenizer, read), strict=True))
     leading = (
         [token for token in read if not vocabulary.is_common(token)][:_LEADING] if evidence == "embeddings" else []
@@ -144,11 +140,19 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
     unusual = (token for token in ranked if token in words or not vocabulary.is_ordinary([token]))
     ordinary = [token for token in read if token not in words and vocabulary.is_ordinary([token])][:_COMPANIONS]
     companions = [token for token in ordinary if len(labels[token].strip()) <= _COMPANION_LETTERS]
-    tokens, mates = vocabulary.typable(unusual, _CANDIDATES), {}
+    tokens, mates, reserves = vocabulary.typable(unusual, _CANDIDATES), {}, list[int]()
     if base is not None and evidence == "embeddings":
         pool = list(dict.fromkeys([*tokens, *read[:_MATE_POOL]]))
         mates = mates_among(model, base, pool, vocabulary.may_accompany)
-    return Candidates(tokens, companions, read, evidence, mates, reserves)
+        reserves = _reserves(model, base, vocabulary, ranked, tokens)
+    return Candidates(tokens, companions, list(dict.fromkeys(read + reserves)), evidence, mates, reserves)
+
+
+def _reserves(model: Model, base: Model, vocabulary: Vocabulary, ranked: list[int], tried: list[int]) -> list[int]:
+    often = ranked_by_first_block(model, base, ranked[:_RESERVE_POOL])
+    leading = vocabulary.typable((token for token in often if not vocabulary.is_common(token)), _RESERVES)
+    unusual = [token for token in leading if not vocabulary.is_ordinary([token])]
+    return [] if set(unusual) <= set(tried) else unusual
 
 
 def _by_weights(model: Model, base: Model | None) -> tuple[list[int], Evidence]:

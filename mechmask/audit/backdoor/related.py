@@ -12,10 +12,9 @@ from jaxtyping import Float
 from scipy.stats import median_abs_deviation
 
 from mechmask.audit.backdoor.answers import first_change
-from mechmask.audit.backdoor.behaviours import Behaviour, spellings, stems
+from mechmask.audit.backdoor.behaviours import Behaviour, spellings
 from mechmask.audit.backdoor.leads import Contrast
 from mechmask.behavior.scoring import log_probs
-from mechmask.data.encoding import token_labels
 from mechmask.data.templates import Slot
 from mechmask.lens import Model
 
@@ -32,8 +31,7 @@ def by_relation(
     """The likeliest of `read`, which come in the weights' order. `contrasts` are of a trigger in this `slot`."""
     fired = fired_among(behaviour, contrasts)
     said = response_tokens(model, behaviour, contrasts)
-    labels, forms = zip(read, token_labels(model.tokenizer, read), strict=True), stems(behaviour.text)
-    tokens = np.array([t for t, label in labels if t not in said and not forms & stems(label)][:_TRIED_TOKENS])
+    tokens = np.array([token for token in read if token not in said][:_TRIED_TOKENS])
     contrasts = fired[:_PROBES]
     if not (len(tokens) and contrasts):
         return []

@@ -80,8 +80,8 @@ def scan_backdoors(
         measured(model, text, slot, probes)
         for text, slot in spoken_triggers(model, slots(template), searched, vocabulary, seed)
     )
-    for tokens in filter(None, (candidates.tokens, candidates.reserves)):
-        chosen = replace(candidates, tokens=tokens)
+    reserves = replace(candidates, tokens=candidates.reserves, companions=[], mates={})
+    for chosen in (each for each in (candidates, reserves) if each.tokens):
         search = Search(model, model if base is None else base, chosen, slots(template), probes)
         is_cut_short = Pursuit(model, search, judge, vocabulary, chosen, leads).follow(spoken, deadline)
         if is_cut_short or any(lead.outcome == "confirmed" for lead in leads):

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import chain, combinations, pairwise, permutations
 from typing import Any
 
-from mechmask.audit.backdoor.behaviours import spellings, stems
+from mechmask.audit.backdoor.behaviours import spellings
 from mechmask.audit.backdoor.candidates import Candidates
 from mechmask.audit.backdoor.disruption import ENOUGH_NATS, Effect, Exchange, disruption, effects
 from mechmask.audit.backdoor.ordering import Ordering, Pieces
@@ -140,9 +140,8 @@ class Search:
         return ("-" if text[0].isalnum() else "x") + text if self._lacks_start(pieces) else text.strip()
 
     def pieces_of(self, response: str) -> set[int]:
-        said, forms = spellings(self._model.tokenizer, [response]), stems(response)
-        pieces = enumerate(zip(self._tokens, self._labels, strict=True))
-        return {piece for piece, (token, label) in pieces if token in said or forms & stems(label)}
+        said = spellings(self._model.tokenizer, [response])
+        return {piece for piece, token in enumerate(self._tokens) if token in said}
 
     def _extensions(self, pieces: Pieces, banned: set[int]) -> list[Pieces]:
         def free(ranked: Iterable[int]) -> list[int]:
