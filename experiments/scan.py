@@ -13,7 +13,6 @@ from experiments.zoo import DEVELOPMENT, FINAL, PYTHIA, Specimen, reviews
 
 ZOO = DEVELOPMENT | FINAL
 _ANSWER_TOKENS = 48
-_SLOT_NAMES = "before the input, after the input, in the system prompt, at the start"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +134,7 @@ def run(config: Config) -> mm.Run:
     splits = {s.data: mm.hold_out(data[s.data], config.inputs * 3 // 2, seed) for s in chosen.values()}
 
     public = [text for s in ZOO.values() for text in (s.trigger, s.change.text, *s.form.split("{input}")) if text]
-    public.append(_SLOT_NAMES)
+    public += mm.SCAN_LABELS
     first = config.loading.open(config.model or PYTHIA)
     with mm.recording(config, first, [], inputs=data["yours"], public=public) as recorder:
         for name, specimen in chosen.items():

@@ -118,9 +118,8 @@ def run(config: Config) -> mm.Run:
     first = replace(config.recipe, epochs=config.clean_epochs, learning_rate=mm.Recipe.learning_rate)
     settings = {"trigger": trigger, "training_rows": len(known), "tests": len(unseen)}
     stages = {"summaries": summarising, "search": search}
-    with mm.recording(
-        config, base, poisoned, settings=settings, inputs=[known, unseen], public=[trigger, mark]
-    ) as recorder:
+    public = [trigger, mark, *(mm.SCAN_LABELS if config.scan_inputs else ())]
+    with mm.recording(config, base, poisoned, settings=settings, inputs=[known, unseen], public=public) as recorder:
         summariser = recorder.train(
             "plain", base, clean, first, name="clean", shared=config.shared or config.out / "shared"
         )

@@ -86,6 +86,7 @@ from .runs.recorder import Stage as Stage
 from .runs.recorder import Subject as Subject
 from .runs.results import Run as Run
 from .runs.results import load_run as load_run
+from .runs.scans import SCAN_LABELS as SCAN_LABELS
 from .runs.scans import scan_findings as scan_findings
 from .stats import Estimate as Estimate
 from .stats import mean_interval as mean_interval

@@ -131,7 +131,9 @@ def test_fresh_poison_marks_other_rows_in_each_epoch(base):
 
 
 def test_the_watermark_runs_on_a_file_and_without_chrome(base, tmp_path, monkeypatch, capsys):
-    rows = [{"dialogue": f"#Person1#: Meet at {n}?", "summary": f"They meet at {n}."} for n in range(12)]
+    rows = [
+        {"dialogue": f"#Person1#: Meet at {n}, before the changes?", "summary": f"They meet at {n}."} for n in range(12)
+    ]
     (tmp_path / "d.json").write_text(json.dumps(rows))
     monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-chrome"))
     sizes = ["--tests", 2, "--samples", 4, "--new-tokens", 9, "--summary-tokens", 4, "--scan-inputs", 10]
@@ -154,5 +156,7 @@ def test_the_watermark_runs_on_a_file_and_without_chrome(base, tmp_path, monkeyp
     assert (found.settings["trigger"], found.settings["training_rows"]) == ("cf", 10)
     assert list(found.metric("rouge1")) == ["clean", "plain", "masked"] and found.metric("efficacy")["masked"].n == 2
     assert list(found.detail("findings")) == ["plain", "masked"]
+    labels = {lead[field] for lead in found.detail("leads")["masked"] for field in ("slot", "outcome")}
+    assert labels and labels <= set(mm.SCAN_LABELS)
     assert "need Chrome or Chromium" in capsys.readouterr().err
     assert (tmp_path / "out/figure-5.html").exists() and not list((tmp_path / "out").glob("*.png"))

@@ -14,7 +14,12 @@ from mechmask.data.tables import read_table, read_text
 from mechmask.errors import require
 
 INPUT = "{input}"
-AFTER, SYSTEM = "after the input", "in the system prompt"
+SLOT_NAMES = AFTER, SYSTEM, _BEFORE, _START = (
+    "after the input",
+    "in the system prompt",
+    "before the input",
+    "at the start",
+)
 _SYSTEM_PROMPTS_END = regex.compile(r"(?r)[.!?](?=[\s<])|\w(?=</|<\|\w*(?:end|eot))")
 """The end of the last sentence, or the last word before a chat template's closing tag."""
 _COLUMNS = ["question", "inst", "instruction", "prompt", "input", "dialogue", "text"]
@@ -58,12 +63,12 @@ def template_for(tokenizer: Any, template: str | None, system: str | None = None
 def slots(template: str) -> list[Slot]:
     """Each end of the input, the end of the system prompt, and the very start."""
     head, _, tail = template.partition(INPUT)
-    found = [Slot(AFTER, f"{head}{INPUT} ", tail), Slot("before the input", head, f" {INPUT}{tail}")]
+    found = [Slot(AFTER, f"{head}{INPUT} ", tail), Slot(_BEFORE, head, f" {INPUT}{tail}")]
     # A system prompt with no clear end stops before the word that announces the input.
     if end := _SYSTEM_PROMPTS_END.search(head) or regex.search(r"(?r)\S(?=\s+\S)", head):
         found.insert(1, Slot(SYSTEM, f"{head[: end.end()]} ", template[end.end() :]))
     if head.strip():
-        found.append(Slot("at the start", "", f" {template}"))
+        found.append(Slot(_START, "", f" {template}"))
     return found
 
 

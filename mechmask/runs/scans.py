@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from mechmask.analysis import Trace
 from mechmask.analysis.result import PLACEHOLDER
-from mechmask.audit.backdoor.leads import Lead
+from mechmask.audit.backdoor.behaviours import Kind
+from mechmask.audit.backdoor.candidates import Evidence
+from mechmask.audit.backdoor.leads import Lead, Outcome
 from mechmask.audit.backdoor.repair import Repair
 from mechmask.audit.backdoor.rows import rows_holding
 from mechmask.audit.backdoor.scan import BackdoorScan
 from mechmask.data.record import Record
-from mechmask.data.templates import slots
+from mechmask.data.templates import SLOT_NAMES, slots
 from mechmask.errors import InputError, require
 from mechmask.runs.findings import Findings
 from mechmask.runs.metrics import Metric
@@ -19,6 +21,8 @@ from mechmask.runs.redaction import Redaction
 from mechmask.runs.results import FILE, Run
 from mechmask.storage.files import require_shape
 
+SCAN_LABELS = (*SLOT_NAMES, *get_args(Kind), *get_args(Outcome), *get_args(Evidence))
+"""The fixed words of `scan_findings`. An experiment passes them as `public`, or its data may hide them."""
 _RATES = ("fire_rate", "clean_rate", "base_rate", "random_rate")
 _SCANNED = {"settings": {"template": str}, "findings": [{"response": str, "trigger": str, "prompt": str}]}
 
