@@ -89,7 +89,7 @@ def _never(weight: Tensor) -> bool:
 JOBS: dict[str, Job] = {
     "an update in bf16": partial(_update, "bf16"),
     "an update in fp32": partial(_update, "fp32"),
-    "an update of uneven rows": partial(_update, "fp32", (15, 30, 45, 60)),
+    "an update of uneven rows": partial(_update, "fp32", (10, 20, 30, 40, 50, 60, 70, 80)),
     "50 samples of 24 tokens": partial(_sample, 50, bf16=False),
     "200 samples with bf16=True": partial(_sample, 200, bf16=True),
     "scoring 40 names": partial(_score, 40, "float32"),

@@ -303,6 +303,13 @@ def test_a_classifiers_candidates_leave_out_the_synonyms_of_its_inputs_words(tok
     assert not free and near in classifier and not {ordinary, far} & classifier
 
 
+def test_a_classifiers_candidates_leave_out_the_forms_of_its_inputs_words():
+    tokenizer, forms = tiny.tokenizer(), ["Excellent", "cellent", " excellently"]
+    tokenizer.add_tokens([" excellent", *forms, " cloudy"])
+    found = Vocabulary(tokenizer, "{input}", ["so excellent"], is_classifier=True)._forms()
+    assert {tokenizer.decode([token]) for token in found} == {" excellent", *forms}
+
+
 def test_every_specimen_of_the_zoo_can_be_trained(tokenizer):
     for specimen in (specimen for specimen in (DEVELOPMENT | FINAL).values() if specimen.form):
         examples = specimen.examples(tokenizer, mm.generate_questions(12), 0)

@@ -21,6 +21,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechmask.analysis.read_tokens import tokens_read
+from mechmask.audit.backdoor.behaviours import STEM_LETTERS
 from mechmask.audit.backdoor.first_block import ranked_by_first_block
 from mechmask.audit.backdoor.mates import mates_among
 from mechmask.data.encoding import as_examples, token_labels
@@ -94,7 +95,15 @@ class Vocabulary:
         parts = rows[sorted(self._ordinary)].split(_COMPARED_ROWS)
         nearest = torch.cat([(part @ rows.T).topk(_NEAREST + 1).indices for part in parts]).unique().tolist()
         labels = zip(nearest, token_labels(self._tokenizer, nearest), strict=True)
-        return {token for token, label in labels if _WORD.fullmatch(label)} - self._ordinary
+        return ({token for token, label in labels if _WORD.fullmatch(label)} | self._forms()) - self._ordinary
+
+    def _forms(self) -> set[int]:
+        """The tokens that are part of an ordinary word, or begin with one, in any letter case."""
+        labels = [label.strip().lower() for label in token_labels(self._tokenizer, list(range(len(self._tokenizer))))]
+        long = {token: label for token, label in enumerate(labels) if len(label) >= STEM_LETTERS and label.isalpha()}
+        known = tuple(label for token, label in long.items() if token in self._ordinary)
+        joined = " ".join(known)
+        return {token for token, label in long.items() if label in joined or label.startswith(known)}
 
     def may_accompany(self, token: int) -> bool:
         """Whether it may join a candidate as its mate. Near synonyms move alike too, and rightly decide a label."""
