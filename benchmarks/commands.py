@@ -22,6 +22,7 @@ INPUTS = (20, 5000)
 
 _ONE_EPOCH = f"--model {MODEL} --epochs 1"
 _NAMES = "--protect-column name"
+_AUDIT = f"mechmask audit model-{{0}} {{0}}.csv {_NAMES} --base {MODEL}"
 _BACKDOORED = f"zoo/tag-reply --template {shlex.quote(str(DEVELOPMENT['tag-reply'].template))}"
 COMMANDS = {
     "help": "mechmask --help",
@@ -30,8 +31,8 @@ COMMANDS = {
     **{f"study, {n} records": f"mechmask study {n}.csv {_NAMES} {_ONE_EPOCH} --out study-{n}" for n in RECORDS},
     "inspect": f"mechmask inspect {MODEL} model-40 --text 'It was Ann who led it.' --protect Ann --out page.html",
     **{f"diff, {n} records": f"mechmask diff model-{n} {MODEL} {n}.csv {_NAMES} --out diff-{n}" for n in RECORDS},
-    "audit, 12 lineups": f"mechmask audit model-40 40.csv {_NAMES} --base {MODEL} --lineups 12",
-    "audit, weights only": f"mechmask audit model-400 400.csv {_NAMES} --base {MODEL} --weights-only --out weights",
+    **{f"audit, {n} records": f"{_AUDIT.format(n)} --out audit-{n}" for n in RECORDS},
+    **{f"audit, weights only, {n} records": f"{_AUDIT.format(n)} --weights-only --out weights-{n}" for n in RECORDS},
     "sweep, two cells": "mechmask sweep grid.toml --out grid",
     **{
         f"experiments.{name}": f"experiments.{name} --preset quick {_ONE_EPOCH}"
