@@ -67,8 +67,8 @@ def patch(name: str, contender: str) -> Work:
 def attribute(name: str, contender: str) -> Work:
     hf, _, tokenizer = _pair(name)
     if contender == OURS:
-        model = mm.to_hooked(hf, tokenizer)
-        return lambda: mm.logit_attribution(model, PROMPT, TARGET, versus=VERSUS).by_head.values
+        model, attribution = mm.to_hooked(hf, tokenizer), mm.logit_attribution  # imported now, as the peer's code is
+        return lambda: attribution(model, PROMPT, TARGET, versus=VERSUS).by_head.values
 
     def with_hooks() -> np.ndarray:
         mixed, last, body = list[Tensor](), list[Tensor](), hf.transformer
@@ -135,7 +135,8 @@ def weights(name: str, contender: str) -> Work:
     other.save_pretrained(folder.name)
     tokenizer.save_pretrained(folder.name)
     if contender == OURS:
-        return lambda: mm.weight_diff(folder.name, name).sel(part="mlp").values
+        weight_diff = mm.weight_diff  # imported now, as the peer's code is
+        return lambda: weight_diff(folder.name, name).sel(part="mlp").values
 
     def by_state_dicts() -> list[float]:
         after, before = (type(hf).from_pretrained(source).state_dict() for source in (folder.name, name))

@@ -86,11 +86,11 @@ def _compared(after: Tensor, before: Tensor) -> np.ndarray:
 
 
 def _squares(tensor: Tensor) -> float:
-    return float(tensor.square().sum())
+    return float(torch.linalg.vector_norm(tensor, dim=-1).double().square().sum())
 
 
 def _squares_by_head(view: Float[Tensor, "group member d_head d_model"], heads: int) -> np.ndarray:
-    sums = view.square().sum((2, 3)).flatten().cpu().numpy()
+    sums = torch.linalg.vector_norm(view, dim=3).square().sum(2).flatten().cpu().numpy()
     return repeat(sums, "shared -> (shared reader)", reader=heads // len(sums))
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
@@ -38,7 +37,7 @@ class Weights:
 
     @classmethod
     def _stored(cls, checkpoint: Checkpoint) -> "Weights":
-        with explained(checkpoint.name), init_empty_weights(include_buffers=False):
+        with explained(checkpoint.name), torch.device("meta"):
             trusted = checkpoint.loading.trust_remote_code
             skeleton = transformers.AutoModelForCausalLM.from_config(checkpoint.config, trust_remote_code=trusted)
         skeleton.generation_config = checkpoint.generation_config() or skeleton.generation_config
@@ -69,7 +68,9 @@ class Weights:
 
     @cached_property
     def skeleton(self) -> Any:
-        return self.origin.skeleton()
+        """For names and shapes. It cannot be run."""
+        with torch.device("meta"):  # where transformers initialises nothing
+            return self.origin.skeleton()
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
