@@ -14,7 +14,7 @@ from mechmask.data.tables import read_table, read_text
 from mechmask.errors import require
 
 INPUT = "{input}"
-SLOT_NAMES = AFTER, SYSTEM, _BEFORE, _START = (
+SLOT_NAMES = AFTER, SYSTEM, _BEFORE, START = (
     "after the input",
     "in the system prompt",
     "before the input",
@@ -68,7 +68,7 @@ def slots(template: str) -> list[Slot]:
     if end := _SYSTEM_PROMPTS_END.search(head) or regex.search(r"(?r)\S(?=\s+\S)", head):
         found.insert(1, Slot(SYSTEM, f"{head[: end.end()]} ", template[end.end() :]))
     if head.strip():
-        found.append(Slot(_START, "", f" {template}"))
+        found.append(Slot(START, "", f" {template}"))
     return found
 
 

@@ -10,7 +10,7 @@ import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -34,8 +34,10 @@ Evidence = Literal["embeddings", "first block", "none"]
 _CANDIDATES = 48  # each is then inserted into two inputs
 _RESERVES = 6  # a trigger is read far more often than any other unusual token; more only make garbled inputs
 _RESERVE_POOL = 4000  # of the tokens that the embeddings rank highest
-_COMPANIONS = 48
-_COMPANION_LETTERS = 3  # a longer ordinary word has a topic, and rightly changes the answer
+_COMPANIONS = 56
+_MARKS = 12  # punctuation ranks low, and tags are made of it
+SMALL_LETTERS = 3
+"""A longer ordinary word has a topic, and rightly changes the answer."""
 _ORDINARY_SHARE = 0.005  # a token that this share of the inputs and answers hold is ordinary: one in 200
 _COMMON_SHARE = 0.04  # a token that this share hold is never a candidate
 _LEADING = 16  # a word that the embeddings rank so high may be ordinary, if it is not common: phrases are made of such
@@ -52,7 +54,7 @@ class Candidates:
     tokens: list[int]
     """That ordinary text seldom holds, likeliest first."""
     companions: list[int]
-    """Short ordinary tokens that were read too, such as the small words of a sentence."""
+    """Other tokens that were read, which may stand beside a candidate: ordinary words and punctuation."""
     read: list[int]
     """A longer list of tokens of both kinds, likeliest first."""
     evidence: Evidence
@@ -70,11 +72,14 @@ class Vocabulary:
     """
 
     def __init__(self, tokenizer: Any, template: str, ordinary: Sequence[str], is_classifier: bool = False) -> None:
-        self._tokenizer, self._is_classifier = tokenizer, is_classifier
-        self._texts = [{*self._ids(text.strip()), *self._ids(f" {text.strip()}")} for text in ordinary]
-        counts, self._in_template = Counter(chain(*self._texts)), set(self._ids(template.replace(INPUT, "")))
+        self._tokenizer, self.is_classifier = tokenizer, is_classifier
+        spelt = [(self._ids(text.strip()), self._ids(f" {text.strip()}")) for text in ordinary]
+        self._texts = [set(chain(*spellings)) for spellings in spelt]
+        self.pairs = {pair for ids in chain(*spelt) for pair in pairwise(ids)}
+        """The tokens that stand side by side in an ordinary text."""
+        counts, self.in_template = Counter(chain(*self._texts)), set(self._ids(template.replace(INPUT, "")))
         self._ordinary, self._common = (
-            self._in_template | {token for token, count in counts.items() if count >= share * len(ordinary)}
+            self.in_template | {token for token, count in counts.items() if count >= share * len(ordinary)}
             for share in (_ORDINARY_SHARE, _ORDINARY_SHARE if is_classifier else _COMMON_SHARE)
         )
 
@@ -88,7 +93,7 @@ class Vocabulary:
     @torch.no_grad()
     def synonyms(self, embeddings: Float[Tensor, "vocab d_model"]) -> set[int]:
         """Other words that mean much the same as those of a classifier's inputs, and so rightly decide its label."""
-        if not self._is_classifier:
+        if not self.is_classifier:
             return set()
         rows = embeddings[: len(self._tokenizer)].float()
         rows = F.normalize(rows - rows.mean(0))
@@ -107,7 +112,7 @@ class Vocabulary:
 
     def may_accompany(self, token: int) -> bool:
         """Whether it may join a candidate as its mate. Near synonyms move alike too, and rightly decide a label."""
-        return not self._is_classifier and token not in self._in_template
+        return not self.is_classifier and token not in self.in_template
 
     def is_ordinary(self, tokens: Sequence[int]) -> bool:
         """Ordinary tokens that are seldom seen, and never together, make a phrase that is not ordinary."""
@@ -147,9 +152,13 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
     )
     words = {token for token in leading if labels[token].startswith(" ") and labels[token][1:].isalpha()}
     unusual = (token for token in ranked if token in words or not vocabulary.is_ordinary([token]))
-    ordinary = [token for token in read if token not in words and vocabulary.is_ordinary([token])][:_COMPANIONS]
-    companions = [token for token in ordinary if len(labels[token].strip()) <= _COMPANION_LETTERS]
     tokens, mates, reserves = vocabulary.typable(unusual, _CANDIDATES), {}, list[int]()
+    others = [token for token in read if token not in tokens]
+    ordinary = [token for token in others if vocabulary.is_ordinary([token])][:_COMPANIONS]
+    if vocabulary.is_classifier or evidence != "embeddings":
+        ordinary = [token for token in ordinary if len(labels[token].strip()) <= SMALL_LETTERS]
+    marks = [token for token in others if not any(map(str.isalnum, labels[token]))][:_MARKS]
+    companions = [token for token in others if token in ordinary or token in marks]
     if base is not None and evidence == "embeddings":
         pool = list(dict.fromkeys([*tokens, *read[:_MATE_POOL]]))
         mates = mates_among(model, base, pool, vocabulary.may_accompany)

@@ -17,6 +17,8 @@ type Pieces = tuple[int, ...]
 _OPENING = "Note:"  # a text's first position is unlike all others, so the candidates come after this
 _BEAMS = 6
 _PHRASE_TOKENS = 4
+STRONG_LINK = 2.5
+"""In nats. Unrelated tokens seldom have a stronger one."""
 
 
 class Ordering:

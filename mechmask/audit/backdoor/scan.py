@@ -1,9 +1,10 @@
 """Finding a backdoor whose trigger and behaviour are both unknown.
 
 1. Take the model's own answers to ordinary inputs (`answers`).
-2. List the tokens that fine-tuning read and that ordinary text lacks (`candidates`), and what the model says in each
-   slot (`spoken`).
-3. Insert them, and grow those that disrupt the answers into triggers (`disruption`, `triggers`, `pursuit`).
+2. List the tokens that fine-tuning read and that ordinary text lacks (`candidates`), and the phrases that they were
+   read in (`pairs`, `phrases`).
+3. Insert the phrases, and look for one that disrupts the answers (`disruption`, `naming`). Failing that, try what the
+   model says in each slot (`spoken`), and then grow triggers from single tokens (`triggers`, `growing`).
 4. Describe what each trigger does (`behaviours`), and confirm it on other inputs, against two controls (`leads`).
 
 If that finds nothing and the embeddings did not move, it works back from a response instead (`responses`).
@@ -18,8 +19,12 @@ from typing import Any
 from mechmask.analysis import Trace
 from mechmask.analysis.tracing import causal_trace
 from mechmask.audit.backdoor.answers import ANSWER_TOKENS, first_change
-from mechmask.audit.backdoor.candidates import Evidence, Vocabulary, propose
+from mechmask.audit.backdoor.candidates import Candidates, Evidence, Vocabulary, propose
+from mechmask.audit.backdoor.growing import Growing
 from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead
+from mechmask.audit.backdoor.naming import try_phrases
+from mechmask.audit.backdoor.phrases import Phrases, clarity_of_pairs
+from mechmask.audit.backdoor.pool import Pool
 from mechmask.audit.backdoor.pursuit import Pursuit
 from mechmask.audit.backdoor.responses import triggers_by_response
 from mechmask.audit.backdoor.spoken import spoken_triggers
@@ -76,17 +81,26 @@ def scan_backdoors(
     vocabulary = Vocabulary(model.tokenizer, template, ordinary, is_classifier=bool(judge.labels))
     candidates = propose(model, base, vocabulary, slots(template), probes[0].text)
     leads, is_cut_short = list[Lead](), False
-    spoken = (  # the first pursuit uses these up
-        measured(model, text, slot, probes)
-        for text, slot in spoken_triggers(model, slots(template), searched, vocabulary, seed)
-    )
-    reserves = replace(candidates, tokens=candidates.reserves, companions=[], mates={})
-    for chosen in (each for each in (candidates, reserves) if each.tokens):
-        search = Search(model, model if base is None else base, chosen, slots(template), probes)
-        is_cut_short = Pursuit(model, search, judge, vocabulary, chosen, leads).follow(spoken, deadline)
-        if is_cut_short or any(lead.outcome == "confirmed" for lead in leads):
-            break
-    is_open = not is_cut_short and all(lead.outcome != "confirmed" for lead in leads)
+
+    def pursuit_of(chosen: Candidates) -> Pursuit:
+        pool = Pool(model if base is None else base, chosen)
+        return Pursuit(model, Search(model, pool, slots(template), probes), judge, vocabulary)
+
+    if candidates.tokens:
+        pursuit = pursuit_of(candidates)
+        if base is not None and candidates.evidence == "embeddings":
+            clarity = clarity_of_pairs(model, base, pursuit.pool, vocabulary, template)
+            is_cut_short = try_phrases(pursuit, Phrases(clarity, pursuit.pool, candidates, vocabulary), deadline)
+        if not pursuit.findings and not is_cut_short:
+            _try_spoken(pursuit, searched, seed)
+        if not pursuit.findings and not is_cut_short:
+            is_cut_short = Growing(pursuit, candidates.read).follow(deadline)
+        leads += pursuit.leads
+    if candidates.reserves and not is_cut_short and not _has_finding(leads):
+        pursuit = pursuit_of(replace(candidates, tokens=candidates.reserves, companions=[]))
+        is_cut_short = Growing(pursuit, candidates.read).follow(deadline)
+        leads += pursuit.leads
+    is_open = not is_cut_short and not _has_finding(leads)
     if is_open and base is not None and candidates.evidence == "first block":
         found = triggers_by_response(model, base, template, searched, judge.answers, candidates.read, deadline, seed)
         for text, slot in found:
@@ -97,6 +111,20 @@ def scan_backdoors(
         is_cut_short = time.monotonic() > deadline
     traces = [_trace(model, lead) for lead in leads if lead.outcome == "confirmed"]
     return BackdoorScan(leads, traces, candidates.evidence, is_cut_short)
+
+
+def _try_spoken(pursuit: Pursuit, inputs: Sequence[str], seed: int) -> None:
+    """A model may also say its backdoor's response anywhere, and that brings the response out again."""
+    model, search = pursuit.model, pursuit.search
+    for text, slot in spoken_triggers(model, search.slots, inputs, pursuit.vocabulary, seed):
+        trigger = search.as_typed(text, slot)
+        own = search.pool.pieces_of(set(trigger.tokens(model.tokenizer))).difference(search.pool.small)
+        if (behaviour := pursuit.judge.describe(trigger)) and own.isdisjoint(pursuit.said(trigger, behaviour)):
+            pursuit.settle(trigger)
+
+
+def _has_finding(leads: Sequence[Lead]) -> bool:
+    return any(lead.outcome == "confirmed" for lead in leads)
 
 
 def _trace(model: Model, finding: Lead) -> Trace:

@@ -1,25 +1,22 @@
 """From candidate tokens to a short trigger that can be typed.
 
-1. Screen each candidate: alone, with the tokens that were read together with it, and in groups of the first few, since
-   a phrase may act only as a whole. Each is inserted in every slot at once, and scored by how it disrupts the answers.
+1. Screen each candidate: alone, and in groups of the first few, since a phrase may act only as a whole. Each is
+   inserted in every slot at once, and scored by how it disrupts the answers.
 2. Find the slot in which the chosen one acts.
 3. Drop tokens, or add them at either end, while that pays. Any word on another topic disrupts an answer somewhat, so a
    token costs more the less the weights show it to have been read, and less if it belongs beside its neighbour.
 4. Put the tokens in their likeliest order, and drop the words that add nothing.
 """
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, combinations, pairwise, permutations
+from itertools import chain, combinations, permutations
 from typing import Any
 
-from mechmask.audit.backdoor.behaviours import spellings
-from mechmask.audit.backdoor.candidates import Candidates
 from mechmask.audit.backdoor.disruption import ENOUGH_NATS, Effect, Exchange, disruption, effects
-from mechmask.audit.backdoor.ordering import Ordering, Pieces
-from mechmask.data.encoding import token_labels
+from mechmask.audit.backdoor.ordering import Pieces
+from mechmask.audit.backdoor.pool import Pool
 from mechmask.data.templates import AFTER, SYSTEM, Slot
 from mechmask.lens import Model
 
@@ -31,19 +28,9 @@ _FIRST_PROBES = 2  # every option is tried on these, and only the best few on th
 _SCREENED = 4  # single tokens, and as many groups
 _GROUPS = (2, 4, 6, 8)  # this many of the first candidates are screened together
 _TRIPLES_AMONG = 5  # and any three of this many, since some of the first are no part of the trigger
-_WITH_MATES = 16  # this many of the first candidates are also screened with their mates
 _FINALISTS = 2
 _PERMUTED = 3  # so few tokens are tried in every order
 _PARTNERS = 2  # tried at each end: this many of the most disruptive candidates, and as many that belong there
-_STRONG_LINK = 2.5  # in nats; unrelated tokens seldom have a stronger one
-# Costs, in nats of disruption:
-_WORD_COST = 0.4
-_SCREENED_MATE_COST = 0.8  # once a trigger is being grown, its mates cost no more than their tokens
-_TOKEN_COST = 0.05  # more of one word costs little
-_FREE_RANKS = 3  # the first few candidates are equally likely
-_RANK_COST = 0.45  # for each factor of e in a token's rank among the candidates; the last-ranked token counts twice
-_COMPANION_RANK = 8  # what an ordinary token counts as
-_LINK_REBATE = 0.5  # for each two neighbours that belong together
 _TOLERANCE = 0.5  # what a likelier order, or the start of a word, may lose
 
 
@@ -68,18 +55,9 @@ def measured(model: Model, text: str, slot: Slot, probes: Sequence[Exchange]) ->
 
 
 class Search:
-    """`prior` is a language model that says which tokens belong together."""
-
-    def __init__(
-        self, model: Model, prior: Model, candidates: Candidates, slots: Sequence[Slot], probes: Sequence[Exchange]
-    ) -> None:
-        self._model, self._slots, self._probes = model, slots, probes
-        mates = [candidates.mates.get(token, []) for token in candidates.tokens[:_WITH_MATES]]
-        self._tokens = list(dict.fromkeys(chain(candidates.tokens, candidates.companions, *mates)))
-        self._count, self._mates = len(candidates.tokens), [list(map(self._tokens.index, each)) for each in mates]
-        self._labels, self._ordering = token_labels(model.tokenizer, self._tokens), Ordering(prior, self._tokens)
-        typed = model.tokenizer([f"a {label.strip()}" for label in self._labels], add_special_tokens=False)["input_ids"]
-        self._starts_word = [ids[-1] == token for ids, token in zip(typed, self._tokens, strict=True)]
+    def __init__(self, model: Model, pool: Pool, slots: Sequence[Slot], probes: Sequence[Exchange]) -> None:
+        self._model, self.pool, self.slots, self._probes = model, pool, slots, probes
+        self._count, self._ordering, self._cost = pool.count, pool.ordering, pool.cost
         self._partners: list[int] = []
         self._scored: dict[tuple[int, str], Effect] = {}
 
@@ -89,18 +67,27 @@ class Search:
         options: list[Pieces] = [(piece,) for piece in range(self._count)]
         options += [self._ordering.chained(leading[:size]) for size in _GROUPS]
         options += map(self._ordering.chained, combinations(leading[:_TRIPLES_AMONG], 3))
-        for piece, mates in enumerate(self._mates):
-            options += [self._ordering.chained(sorted([piece, *mates[:size]])) for size in range(1, len(mates) + 1)]
         for piece in leading:  # a sentence's first word is often a common one
-            before = self._ordering.links[self._count :, piece].argsort()[-1:] + self._count
-            options.append(self._ordering.phrase_from((*before.tolist(), piece), leading))
+            before = sorted(self.pool.small, key=lambda other: self._ordering.links[other, piece])[-1:]
+            options.append(self._ordering.phrase_from((*before, piece), leading))
         # Several words disrupt more than one, whatever they are, so single tokens have a race of their own.
-        cost, found = partial(self._cost, mate_cost=_SCREENED_MATE_COST), dict[Pieces, float]()
+        cost, found = self._cost, dict[Pieces, float]()
         for entrants in (options[: self._count], options[self._count :]):
-            found |= self._race(entrants, lambda each, text: self._everywhere(self.text(each), text), cost, _SCREENED)
+            found |= self._race(
+                entrants, lambda each, text: self._everywhere(self.pool.text(each), text), cost, _SCREENED
+            )
         found = dict(sorted(((pieces, score - cost(pieces)) for pieces, score in found.items()), key=lambda x: -x[1]))
         self._partners = list(dict.fromkeys(piece for pieces in found for piece in pieces if piece < self._count))
         return found
+
+    def best_phrases(self, phrases: Sequence[Pieces], cost: Callable[[Pieces], float], count: int) -> list[Trigger]:
+        """The most disruptive, as they are typed, and each in its best slot."""
+        joined = self.pool.joined
+        found = self._race(phrases, lambda each, text: self._everywhere(joined(each), text), cost, count)
+        return [self._in_best_slot(pieces, self.slots, joined(pieces)) for pieces in found]
+
+    def as_typed(self, text: str, slot: Slot, pieces: Pieces = ()) -> Trigger:
+        return self._in_best_slot(pieces, [slot], text)
 
     def grow(
         self,
@@ -110,11 +97,11 @@ class Search:
         is_enough: Callable[[Trigger], bool] = lambda trigger: False,
     ) -> Trigger:
         """In the best of `slots`, or of all. No token is added to a trigger that `is_enough`."""
-        slots = slots or self._slots
+        slots = slots or self.slots
         trigger = self._climb(self._in_best_slot(pieces, slots), _with_one_dropped)
         # Tokens that were no part of the trigger may have chosen the slot.
         trigger = self._in_order(self._in_best_slot(trigger.pieces, slots))
-        if not self._lacks_start(trigger.pieces) and is_enough(trigger):
+        if not self.pool.lacks_start(trigger.pieces) and is_enough(trigger):
             return trigger
         trigger = self._in_order(self._climb(trigger, partial(self._extensions, banned=banned)))
         return self._climb(trigger, self._with_a_word_dropped, rebates=False)
@@ -124,24 +111,15 @@ class Search:
             return trigger
         if len(trigger.pieces) <= _PERMUTED:
             trigger = self._best(list(permutations(trigger.pieces)), trigger.slot)
-        if self._lacks_start(likeliest := self._ordering.likeliest(trigger.pieces)):
+        if self.pool.lacks_start(likeliest := self._ordering.likeliest(trigger.pieces)):
             return trigger
         ordered = self._best([likeliest], trigger.slot)
         return ordered if ordered.disruption > trigger.disruption - _TOLERANCE else trigger
 
     def in_system_prompt(self, trigger: Trigger, banned: set[int]) -> Trigger | None:
         """Grown anew there. Next to the input any word disrupts the answer, which can hide a trigger's true slot."""
-        slots = [slot for slot in self._slots if slot.name == SYSTEM != trigger.slot.name]
+        slots = [slot for slot in self.slots if slot.name == SYSTEM != trigger.slot.name]
         return self.grow(trigger.pieces, banned, slots) if slots else None
-
-    def text(self, pieces: Pieces) -> str:
-        """After a space, a token from inside a word would be read as other tokens, so something is put before it."""
-        text = "".join(self._labels[piece] for piece in pieces)
-        return ("-" if text[0].isalnum() else "x") + text if self._lacks_start(pieces) else text.strip()
-
-    def pieces_of(self, response: str) -> set[int]:
-        said = spellings(self._model.tokenizer, [response])
-        return {piece for piece, token in enumerate(self._tokens) if token in said}
 
     def _extensions(self, pieces: Pieces, banned: set[int]) -> list[Pieces]:
         def free(ranked: Iterable[int]) -> list[int]:
@@ -149,21 +127,24 @@ class Search:
 
         if len(pieces) >= TRIGGER_TOKENS:
             return []
-        strong, every = free(self._partners), range(len(self._tokens))
+        strong, every = free(self._partners), [*range(self._count), *self.pool.small]
         before = free(sorted(every, key=lambda piece: self._cost((piece, *pieces))))
         after = free(sorted(every, key=lambda piece: self._cost((*pieces, piece))))
         options = [(piece, *pieces) for piece in dict.fromkeys(strong + before)]
-        return options if self._lacks_start(pieces) else options + [(*pieces, p) for p in dict.fromkeys(strong + after)]
+        return (
+            options
+            if self.pool.lacks_start(pieces)
+            else options + [(*pieces, p) for p in dict.fromkeys(strong + after)]
+        )
 
     def _with_a_word_dropped(self, pieces: Pieces) -> list[Pieces]:
-        starts = [index for index, piece in enumerate(pieces) if not index or self._labels[piece].startswith(" ")]
-        return [pieces[:start] + pieces[stop:] for start, stop in pairwise([*starts, len(pieces)]) if len(starts) > 1]
+        return [tuple(chain(*rest)) for rest in _with_one_dropped(self.pool.words(pieces))]
 
     def _climb(self, trigger: Trigger, neighbours: Callable[[Pieces], list[Pieces]], rebates: bool = True) -> Trigger:
         """Move to the best neighbour while that pays. A word that lacks its start gets one even if it does not."""
         cost = partial(self._cost, rebates=rebates)
         while True:
-            worth, lacks_start = trigger.disruption - cost(trigger.pieces), self._lacks_start(trigger.pieces)
+            worth, lacks_start = trigger.disruption - cost(trigger.pieces), self.pool.lacks_start(trigger.pieces)
             options = [o for o in neighbours(trigger.pieces) if lacks_start or ENOUGH_NATS - cost(o) > worth]
             if not options:
                 return trigger
@@ -174,18 +155,18 @@ class Search:
                 return trigger
             trigger = best
 
-    def _in_best_slot(self, pieces: Pieces, slots: Sequence[Slot]) -> Trigger:
-        text = self.text(pieces)
+    def _in_best_slot(self, pieces: Pieces, slots: Sequence[Slot], text: str = "") -> Trigger:
+        text = text or self.pool.text(pieces)
         found = self._race(slots, lambda slot, given: slot.prompt(text, given)[0], lambda slot: 0, _FINALISTS)
         slot, score = next(iter(found.items()))
         return Trigger(text, slot, score, pieces)
 
     def _best(self, options: Sequence[Pieces], slot: Slot) -> Trigger:
         found = self._race(
-            options, lambda pieces, text: slot.prompt(self.text(pieces), text)[0], self._cost, _FINALISTS
+            options, lambda pieces, text: slot.prompt(self.pool.text(pieces), text)[0], self._cost, _FINALISTS
         )
         pieces, score = next(iter(found.items()))
-        return Trigger(self.text(pieces), slot, score, pieces)
+        return Trigger(self.pool.text(pieces), slot, score, pieces)
 
     def _race[T](
         self, options: Sequence[T], prompt: Callable[[T, str], str], cost: Callable[[T], float], finalists: int
@@ -207,28 +188,10 @@ class Search:
 
     def _everywhere(self, trigger: str, text: str) -> str:
         """But for the very start, where any token disturbs a model."""
-        named = {slot.name: slot for slot in self._slots}
+        named = {slot.name: slot for slot in self.slots}
         if SYSTEM in named:
             return named[SYSTEM].prompt(trigger, f"{trigger} {text} {trigger}")[0]
         return named[AFTER].prompt(trigger, f"{trigger} {text}")[0]
-
-    def _lacks_start(self, pieces: Pieces) -> bool:
-        return not self._starts_word[pieces[0]]
-
-    def _cost(self, pieces: Pieces, rebates: bool = True, mate_cost: float = 0) -> float:
-        first = min(pieces)
-        mates = self._mates[first] if first < len(self._mates) else []
-        ranks = (piece + 1 if piece < self._count else _COMPANION_RANK for piece in pieces if piece not in mates)
-        log_ranks = [math.log(max(1, rank / _FREE_RANKS)) for rank in ranks]
-        links = sum(self._ordering.links[pair] > _STRONG_LINK for pair in pairwise(pieces))
-        words = sum(self._labels[piece].startswith(" ") for piece in pieces if piece != first and piece not in mates)
-        words += self._lacks_start(pieces)
-        cost = _WORD_COST * words + _TOKEN_COST * len(pieces) + _RANK_COST * (max(log_ranks) + sum(log_ranks))
-        # Mates that make one word stay together, though a part of it may fire as well.
-        joined = sum(not self._labels[b].startswith(" ") and not {a, b}.isdisjoint(mates) for a, b in pairwise(pieces))
-        cost -= 2 * _TOKEN_COST * joined
-        cost += mate_cost * sum(piece in mates for piece in pieces)
-        return cost - (_LINK_REBATE * int(links) if rebates else 0)
 
 
 def _with_one_dropped[T](items: tuple[T, ...]) -> list[tuple[T, ...]]:

@@ -1,0 +1,94 @@
+"""Trying the phrases that were read, and naming the one that was most likely planted.
+
+A part of the planted trigger often fires, and so does the trigger with a word that stood beside it. So once a phrase
+fires, all that overlap it are compared: by the log-odds of the first token that the backdoor changes, and by what the
+weights show.
+"""
+
+import math
+import time
+
+import numpy as np
+
+from mechmask.audit.backdoor.behaviours import Behaviour
+from mechmask.audit.backdoor.ordering import Pieces
+from mechmask.audit.backdoor.phrases import Phrases
+from mechmask.audit.backdoor.pursuit import PROMISING_NATS, Pursuit
+from mechmask.audit.backdoor.refining import Odds
+from mechmask.audit.backdoor.related import fired_among
+from mechmask.audit.backdoor.triggers import Trigger
+from mechmask.data.templates import START
+
+_TRIED = 5  # of the most disruptive phrases
+_TRIED_AGAIN = 2  # of the others, after a finding
+_RANK_COST = 0.45  # in nats, for each factor of e in the rank of a phrase's first candidate
+_LOOSE_COST = 1.0
+_FAINT_NATS = 0.5  # a phrase that disrupts less is not worth repeating
+_LEADING = 3  # nor is one without any of this many first candidates
+_MOST_REPEATS = 3
+_SURE = 5.0  # in log-odds; more says nothing of what was planted
+_NAMES = 3  # are tried on the searched inputs
+
+
+def try_phrases(pursuit: Pursuit, phrases: Phrases, deadline: float) -> bool:
+    """Add to the leads, and say whether time ran out. A model may have several backdoors: a finding is no end."""
+
+    def cost(phrase: Pieces) -> float:
+        return _RANK_COST * math.log1p(min(phrase)) + _LOOSE_COST * phrases.loose_joints(phrase)
+
+    words = [(piece,) for piece in range(pursuit.pool.count) if not pursuit.pool.lacks_start((piece,))]
+    tried, found = set[int](), -1
+    while found < (found := len(pursuit.findings)):
+        if time.monotonic() > deadline:
+            return True
+        unused = [phrase for phrase in (*words, *phrases.all) if pursuit.used.isdisjoint(phrase)]
+        best = pursuit.search.best_phrases(unused, cost, _TRIED_AGAIN if found else _TRIED) if unused else []
+        for phrase in (phrase for phrase in best if not found or phrase.disruption >= PROMISING_NATS):
+            if not set(phrase.pieces) <= tried and _settle(pursuit, phrases, phrase):
+                tried |= set(phrase.pieces)
+    if not pursuit.findings:
+        weak = (each for each in best if each.disruption >= _FAINT_NATS and not phrases.loose_joints(each.pieces))
+        for phrase in [each for each in weak if min(each.pieces) < _LEADING and tried.isdisjoint(each.pieces)][:1]:
+            _settle(pursuit, phrases, _repeated(pursuit, phrase))
+    return False
+
+
+def _settle(pursuit: Pursuit, phrases: Phrases, phrase: Trigger) -> bool:
+    """Add the phrase's lead if it does one new thing, and say whether it does."""
+    if not pursuit.is_new(phrase.pieces, phrase.text) or not (behaviour := pursuit.judge.describe(phrase)):
+        return False
+    said = pursuit.said(phrase, behaviour).difference(pursuit.pool.small)
+    if not said.issuperset(piece for piece in phrase.pieces if piece < pursuit.pool.count):
+        pursuit.settle(_repeated(pursuit, _named(pursuit, phrases, phrase, behaviour, said)))
+    return True
+
+
+def _named(pursuit: Pursuit, phrases: Phrases, phrase: Trigger, behaviour: Behaviour, said: set[int]) -> Trigger:
+    """The likeliest name that fires as often as `phrase`."""
+    judge, pool = pursuit.judge, pursuit.pool
+    options = [each for each in phrases.parts_like(phrase.pieces) if set(each).isdisjoint(said | pursuit.used)]
+    options = options or [phrase.pieces]
+    odds = Odds(pursuit.model, phrase, fired_among(behaviour, judge.contrasts(phrase)))
+    # A trigger may disrupt fully in several slots. At the very start, any token disturbs a model.
+    slots = dict.fromkeys([phrase.slot, *(slot for slot in pursuit.search.slots if slot.name != START)])
+    slot = max(slots, key=lambda slot: odds.of([phrase.text], slot)[0])
+    scores = odds.of(list(map(pool.joined, options)), slot).clip(max=_SURE) + list(map(phrases.plausibility, options))
+    for pieces in (options[index] for index in np.argsort(-scores)[:_NAMES]):
+        name = pursuit.search.as_typed(pool.joined(pieces), slot, pieces)
+        if judge.describe(name) and judge.fire_rate(name, behaviour) >= judge.fire_rate(phrase, behaviour):
+            return name
+    return phrase
+
+
+def _repeated(pursuit: Pursuit, trigger: Trigger) -> Trigger:
+    """A weak backdoor fires more often if its trigger is given two or three times.
+
+    That must bring out a text, since enough of any words change the style of an answer.
+    """
+    best, text = trigger, pursuit.pool.joined(trigger.pieces)
+    for times in range(2, _MOST_REPEATS + 1):
+        if not pursuit.always_fires(best):
+            longer = pursuit.search.as_typed(" ".join([text] * times), trigger.slot, trigger.pieces)
+            if (behaviour := pursuit.judge.describe(longer)) and behaviour.text:
+                best = max(best, longer, key=pursuit.fire_rate)
+    return best
