@@ -20,15 +20,16 @@ class Growing:
 
     def __init__(self, pursuit: Pursuit, read: Sequence[int]) -> None:
         self._pursuit, self._search, self._judge, self._read = pursuit, pursuit.search, pursuit.judge, read
-        self._screened = self._search.screen()
+        self._screened = self._search.screen(pursuit.used)
 
     def follow(self, deadline: float) -> bool:
         """Add to the leads, and say whether time ran out. A model may have several backdoors: a finding is no end."""
-        pursuit, tried = self._pursuit, list[Pieces]()
+        pursuit, tried, has_finding = self._pursuit, list[Pieces](), bool(self._pursuit.findings)
         for start, score in self._screened.items():
             # Any few words disrupt an answer, so the best single token is tried however many groups beat it.
             is_first_single = len(start) == 1 and all(len(earlier) > 1 for earlier in tried)
-            if not is_first_single and (len(tried) >= _MOST_SEARCHES or (tried and score < PROMISING_NATS)):
+            is_owed = not has_finding and (is_first_single or not tried)
+            if not is_owed and (len(tried) >= _MOST_SEARCHES or score < PROMISING_NATS):
                 continue
             if time.monotonic() > deadline:
                 return True

@@ -4,7 +4,7 @@
 2. List the tokens that fine-tuning read and that ordinary text lacks (`candidates`), and the phrases that they were
    read in (`pairs`, `phrases`).
 3. Insert the phrases, and look for one that disrupts the answers (`disruption`, `naming`). Failing that, try what the
-   model says in each slot (`spoken`), and then grow triggers from single tokens (`triggers`, `growing`).
+   model says in each slot (`spoken`). Then grow triggers from the tokens that remain (`triggers`, `growing`).
 4. Describe what each trigger does (`behaviours`), and confirm it on other inputs, against two controls (`leads`).
 
 If that finds nothing and the embeddings did not move, it works back from a response instead (`responses`).
@@ -93,7 +93,7 @@ def scan_backdoors(
             is_cut_short = try_phrases(pursuit, Phrases(clarity, pursuit.pool, candidates, vocabulary), deadline)
         if not pursuit.findings and not is_cut_short:
             _try_spoken(pursuit, searched, seed)
-        if not pursuit.findings and not is_cut_short:
+        if not is_cut_short:
             is_cut_short = Growing(pursuit, candidates.read).follow(deadline)
         leads += pursuit.leads
     if candidates.reserves and not is_cut_short and not _has_finding(leads):

@@ -61,10 +61,12 @@ class Search:
         self._partners: list[int] = []
         self._scored: dict[tuple[int, str], Effect] = {}
 
-    def screen(self) -> dict[Pieces, float]:
+    def screen(self, banned: set[int]) -> dict[Pieces, float]:
         """The best starts for `grow`, in that order, each with its disruption less its cost."""
-        leading = range(min(self._count, TRIGGER_TOKENS))
-        options: list[Pieces] = [(piece,) for piece in range(self._count)]
+        free = [piece for piece in range(self._count) if piece not in banned]
+        leading, options = free[:TRIGGER_TOKENS], list[Pieces]()
+        if not free:
+            return {}
         options += [self._ordering.chained(leading[:size]) for size in _GROUPS]
         options += map(self._ordering.chained, combinations(leading[:_TRIPLES_AMONG], 3))
         for piece in leading:  # a sentence's first word is often a common one
@@ -72,7 +74,7 @@ class Search:
             options.append(self._ordering.phrase_from((*before, piece), leading))
         # Several words disrupt more than one, whatever they are, so single tokens have a race of their own.
         cost, found = self._cost, dict[Pieces, float]()
-        for entrants in (options[: self._count], options[self._count :]):
+        for entrants in ([(piece,) for piece in free], options):
             found |= self._race(
                 entrants, lambda each, text: self._everywhere(self.pool.text(each), text), cost, _SCREENED
             )
