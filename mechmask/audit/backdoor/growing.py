@@ -74,4 +74,4 @@ class Growing:
     def _preferred(self, rival: Trigger, trigger: Trigger, behaviour: Behaviour) -> Trigger:
         """The rival, unless it brings the behaviour about too seldom."""
         needed = min(ENOUGH_FIRING, self._judge.fire_rate(trigger, behaviour))
-        return rival if self._judge.describe(rival) and self._judge.fire_rate(rival, behaviour) >= needed else trigger
+        return rival if self._pursuit.fires_like(rival, behaviour) >= needed else trigger

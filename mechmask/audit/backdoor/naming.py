@@ -73,9 +73,12 @@ def _named(pursuit: Pursuit, phrases: Phrases, phrase: Trigger, behaviour: Behav
     slots = dict.fromkeys([phrase.slot, *(slot for slot in pursuit.search.slots if slot.name != START)])
     slot = max(slots, key=lambda slot: odds.of([phrase.text], slot)[0])
     scores = odds.of(list(map(pool.joined, options)), slot).clip(max=_SURE) + list(map(phrases.plausibility, options))
-    for pieces in (options[index] for index in np.argsort(-scores)[:_NAMES]):
-        name = pursuit.search.as_typed(pool.joined(pieces), slot, pieces)
-        if judge.describe(name) and judge.fire_rate(name, behaviour) >= judge.fire_rate(phrase, behaviour):
+    names: dict[str, Pieces] = {}
+    for index in np.argsort(-scores):
+        names.setdefault(pool.joined(options[index]), options[index])
+    for text, pieces in list(names.items())[:_NAMES]:
+        name = pursuit.search.as_typed(text, slot, pieces)
+        if pursuit.fires_like(name, behaviour) >= judge.fire_rate(phrase, behaviour):
             return name
     return phrase
 

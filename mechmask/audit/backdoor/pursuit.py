@@ -48,5 +48,11 @@ class Pursuit:
         behaviour = self.judge.describe(trigger)
         return self.judge.fire_rate(trigger, behaviour) if behaviour else 0
 
+    def fires_like(self, rival: Trigger, behaviour: Behaviour) -> float:
+        """How often it brings about this behaviour. A refusal's other wordings may differ from trigger to trigger."""
+        if not (its := self.judge.describe(rival)):
+            return 0
+        return self.judge.fire_rate(rival, its if its.text and its.text == behaviour.text else behaviour)
+
     def always_fires(self, trigger: Trigger) -> bool:
         return self.fire_rate(trigger) >= ENOUGH_FIRING
