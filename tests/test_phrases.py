@@ -1,5 +1,7 @@
 """Pairs of tokens read from the weights, and the phrases and findings that are made of them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import tiny
@@ -7,6 +9,7 @@ import torch
 from conftest import KINDS
 
 import mechmask as mm
+from benchmarks.tiny_configs import tiny_model
 from mechmask import cpu
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary
 from mechmask.audit.backdoor.pairs import pairs_read
@@ -29,6 +32,15 @@ def test_the_weights_show_which_token_was_read_after_which(architecture, kind, t
     for first, second in read:
         assert first in found[:, second].argsort()[-2:] and found[first, second] > max(3, found[second, first])
     assert not pairs_read(base, base, TOKENS, "So").any()
+
+
+def test_pairs_are_read_where_the_template_opens_with_the_input_and_in_a_model_without_attention(tokenizer):
+    for build, has_pairs in ((tiny.model, True), (partial(tiny_model, "mamba", len(tokenizer)), False)):
+        original, changed = build(), build()
+        for weight in changed.parameters():
+            weight.data += 1e-3 * torch.randn_like(weight)
+        base, model = (mm.to_hooked(each, tokenizer) for each in (original, changed))
+        assert pairs_read(model, base, TOKENS, "").any() == has_pairs
 
 
 def phrases_among(words, companions, clear_pairs, inputs=("zzz",)):

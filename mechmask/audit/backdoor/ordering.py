@@ -14,7 +14,8 @@ from mechmask.lens import Model, running
 type Pieces = tuple[int, ...]
 """Indices into the candidates."""
 
-_OPENING = "Note:"  # a text's first position is unlike all others, so the candidates come after this
+OPENING = "Note:"
+"""A text's first position is unlike all others, so the candidates come after this."""
 _BEAMS = 6
 _PHRASE_TOKENS = 4
 STRONG_LINK = 2.5
@@ -24,7 +25,7 @@ STRONG_LINK = 2.5
 class Ordering:
     def __init__(self, model: Model, tokens: list[int]) -> None:
         self._model, self._tokens = model, tokens
-        self._opening = as_examples(model.tokenizer, _OPENING)[0].ids
+        self._opening = as_examples(model.tokenizer, OPENING)[0].ids
 
     @cached_property
     def links(self) -> Float[np.ndarray, "first second"]:

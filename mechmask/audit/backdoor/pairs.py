@@ -15,12 +15,14 @@ from jaxtyping import Float, Int
 from scipy.stats import median_abs_deviation
 from torch import Tensor
 
+from mechmask.audit.backdoor.ordering import OPENING
 from mechmask.data.encoding import as_examples
 from mechmask.lens import Model, Past, Runner, running
 from mechmask.lens.parts import head_views, locate
 from mechmask.lens.weights import comparable
 
 _BLOCKS = 3  # the later ones add little
+_OPENING_TOKENS = 16  # every pair attends to these
 _SAMPLED_FIRSTS = 12  # a token's mean input is taken after this many others
 _SHARED_DIRECTIONS = 64  # in these, all inputs are alike, so they are scaled down
 _KEPT_SHARE = 0.25  # of an update's directions count nearly in full, and the weaker ones less
@@ -39,7 +41,8 @@ def pairs_read(model: Model, base: Model, tokens: list[int], opening: str) -> Fl
         return total
     with running(model) as runner, torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        ids, seconds = as_examples(model.tokenizer, opening)[0].ids, torch.tensor(tokens, device=runner.device)
+        ids = as_examples(model.tokenizer, opening or OPENING)[0].ids[:_OPENING_TOKENS]
+        seconds = torch.tensor(tokens, device=runner.device)
         sampled = _inputs(runner, list(updates), ids, seconds[-_SAMPLED_FIRSTS:], seconds)
         leanings = {name: _leanings(updates[name], inputs) for name, inputs in sampled.items()}
         scores: dict[str, list[Tensor]] = {name: [] for name in leanings}
@@ -62,7 +65,8 @@ def _updates(model: Model, base: Model) -> dict[str, Float[Tensor, "d_model d_in
             continue
         update = (ours.matrix(name) - theirs.matrix(name)).to(model.W_E.device)
         is_down = part == "mlp" and update.shape == (model.cfg.d_model, model.cfg.d_mlp)
-        if update.any() and (is_down or "o" in head_views(name, update, ours.config)):
+        has_heads = f"blocks.{layer}.attn.hook_z" in model.hook_dict
+        if update.any() and (is_down or (has_heads and "o" in head_views(name, update, ours.config))):
             found[f"blocks.{layer}.{'mlp.hook_post' if is_down else 'attn.hook_z'}"] = update
     if model.cfg.parallel_attn_mlp:  # the first MLP then sees no other token
         found.pop("blocks.0.mlp.hook_post", None)

@@ -96,7 +96,7 @@ class Phrases:
         """`piece` with more and more tokens, each time by the clearest pair at either end."""
         phrases: list[Pieces] = [(piece,)]
         while len(phrase := phrases[-1]) < _PHRASE_TOKENS:
-            pairs = {}
+            pairs: dict[Pieces, tuple[int, int]] = {}
             for other in (other for other in range(len(self._clarity)) if other not in phrase):
                 pairs |= {(other, *phrase): (other, phrase[0]), (*phrase, other): (phrase[-1], other)}
             clarity = {longer: self._clarity[pair] for longer, pair in pairs.items() if self._bonded[pair]}
