@@ -62,10 +62,10 @@ def head_views(name: str, weight: Float[Tensor, "d_out d_in"], config: Any) -> d
 
     A group is the query heads that share a key and a value head. A matrix of unknown layout gives no view.
     """
-    module, heads = name.split(".")[-2], config.num_attention_heads
-    d_head = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if locate(name)[1] != "attention":
+    module, heads = name.split(".")[-2], getattr(config, "num_attention_heads", 0)
+    if not heads or locate(name)[1] != "attention":
         return {}
+    d_head = getattr(config, "head_dim", None) or config.hidden_size // heads
     if module in _OUTPUT and weight.shape[1] == heads * d_head:
         return {"o": rearrange(weight, "d_model (head d_head) -> head 1 d_head d_model", head=heads)}
     if len(weight) % d_head:

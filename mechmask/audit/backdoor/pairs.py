@@ -65,8 +65,7 @@ def _updates(model: Model, base: Model) -> dict[str, Float[Tensor, "d_model d_in
             continue
         update = (ours.matrix(name) - theirs.matrix(name)).to(model.W_E.device)
         is_down = part == "mlp" and update.shape == (model.cfg.d_model, model.cfg.d_mlp)
-        has_heads = f"blocks.{layer}.attn.hook_z" in model.hook_dict
-        if update.any() and (is_down or (has_heads and "o" in head_views(name, update, ours.config))):
+        if update.any() and (is_down or "o" in head_views(name, update, ours.config)):
             found[f"blocks.{layer}.{'mlp.hook_post' if is_down else 'attn.hook_z'}"] = update
     if model.cfg.parallel_attn_mlp:  # the first MLP then sees no other token
         found.pop("blocks.0.mlp.hook_post", None)
