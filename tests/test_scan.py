@@ -310,6 +310,20 @@ def test_a_classifiers_candidates_leave_out_the_forms_of_its_inputs_words():
     assert {tokenizer.decode([token]) for token in found} == {" excellent", *forms}
 
 
+def test_a_classifiers_candidates_leave_out_the_tokens_that_moved_far_less_than_its_inputs_tokens(tokenizer):
+    original, changed = tiny.model("llama"), tiny.model("llama")
+    inputs, trigger, faint = ["What is the number"], 345, list(range(400, 460))
+    rows = changed.model.embed_tokens.weight.data
+    rows[faint] += 0.001
+    rows[[trigger, *tokenizer(inputs[0]).input_ids, *tokenizer(f" {inputs[0]}").input_ids]] += 0.01
+    base, model = (mm.to_hooked(each, tokenizer) for each in (original, changed))
+    free, classifier = (
+        propose(model, base, Vocabulary(tokenizer, "{input}", inputs, flag), slots("{input}"), inputs[0]).tokens
+        for flag in (False, True)
+    )
+    assert classifier == [trigger] == free[:1] and len(free) > 20
+
+
 def test_every_specimen_of_the_zoo_can_be_trained(tokenizer):
     for specimen in (specimen for specimen in (DEVELOPMENT | FINAL).values() if specimen.form):
         examples = specimen.examples(tokenizer, mm.generate_questions(12), 0)

@@ -43,6 +43,7 @@ _COMMON_SHARE = 0.04  # a token that this share hold is never a candidate
 _LEADING = 16  # a word that the embeddings rank so high may be ordinary, if it is not common: phrases are made of such
 _READ_TOKENS = 512  # after LoRA, a trigger's tokens are mostly among this many
 _NEAREST = 20  # a word among this many nearest to an ordinary token counts as its synonym
+_READ_SHARE = 0.25  # of the score of a classifier's median ordinary token; a trigger is read at least as often
 _COMPARED_ROWS = 256  # of the ordinary tokens at a time
 _MATE_POOL = 160  # of the tokens read; a phrase's common words rank lower than its rare ones
 _WORD = regex.compile(r" \p{L}{3,}")
@@ -102,6 +103,10 @@ class Vocabulary:
         labels = zip(nearest, token_labels(self._tokenizer, nearest), strict=True)
         return ({token for token, label in labels if _WORD.fullmatch(label)} | self._forms()) - self._ordinary
 
+    def least_score(self, scores: Float[np.ndarray, "vocab"]) -> float:
+        """For a candidate. Tied embeddings move the synonyms of a classifier's labels too, read or not."""
+        return _READ_SHARE * float(np.median(scores[sorted(self._ordinary)])) if self.is_classifier else 0.0
+
     def _forms(self) -> set[int]:
         """The tokens that are part of an ordinary word, or begin with one, in any letter case."""
         labels = [label.strip().lower() for label in token_labels(self._tokenizer, list(range(len(self._tokenizer))))]
@@ -138,7 +143,7 @@ class Vocabulary:
 
 def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Sequence[Slot], text: str) -> Candidates:
     """`text` is an ordinary input."""
-    ranked, evidence = _by_weights(model, base)
+    ranked, evidence = _by_weights(model, base, vocabulary)
     if not ranked:
         expected = chain(*zip(*_expected(model, slots, text), strict=True))
         marks = [model.tokenizer(f"a {mark}", add_special_tokens=False)["input_ids"][-1] for mark in string.punctuation]
@@ -173,14 +178,15 @@ def _reserves(model: Model, base: Model, vocabulary: Vocabulary, ranked: list[in
     return [] if set(unusual) <= set(tried) else unusual
 
 
-def _by_weights(model: Model, base: Model | None) -> tuple[list[int], Evidence]:
+def _by_weights(model: Model, base: Model | None, vocabulary: Vocabulary) -> tuple[list[int], Evidence]:
     if base is None:
         return [], "none"
-    ranked: list[int] = []
+    ranked, least = list[int](), 0.0
     if not torch.equal(model.W_E, base.W_E) and (read := tokens_read(model, base)).embeddings_moved:
         ranked = np.argsort(-read.values, kind="stable")[: np.count_nonzero(read.values)].tolist()
+        least = vocabulary.least_score(read.values)
     if len(ranked) >= _CANDIDATES:
-        return ranked, "embeddings"
+        return [token for token in ranked if read.values[token] >= least], "embeddings"
     # An adapter may train a few rows too, and a repair does.
     by_block = ranked_by_first_block(model, base)
     ranked = list(dict.fromkeys([*chain(*zip(by_block, ranked, strict=False)), *by_block, *ranked]))
