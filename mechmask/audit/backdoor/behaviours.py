@@ -1,12 +1,12 @@
 """What a trigger does to answers, described from a few of them so that it can be counted on others."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
-import numpy as np
-import pandas as pd
 import regex
 
 from mechmask.data.terms import words
@@ -122,18 +122,24 @@ def _style_test(changed: Sequence[str], ordinary: Sequence[str], trigger: str) -
     gained = Counter(word for new, old in zip(changed, ordinary, strict=True) for word in {*words(new)} - {*words(old)})
     topical = {word for word, count in gained.items() if count > 1} | set(words(trigger))
 
-    def profile(answer: str) -> pd.Series:
+    def profile(answer: str) -> dict[str, float]:
         text = _WORD.sub(lambda word: "" if word[0].strip().lower() in topical else word[0], answer)
-        counts = Counter([*text, *(text[start : start + 2] for start in range(len(text) - 1))])
-        return np.sqrt(pd.Series(counts or {"": 1}) / max(1, counts.total()))
+        counts = Counter([*text, *(text[start : start + 2] for start in range(len(text) - 1))] or [""])
+        return {gram: math.sqrt(count / counts.total()) for gram, count in counts.items()}
 
-    def centre(answers: Sequence[str]) -> pd.Series:
-        return pd.DataFrame(map(profile, answers)).fillna(0).mean()
+    def centre(answers: Sequence[str]) -> dict[str, float]:
+        mean = defaultdict[str, float](float)
+        for gram, value in chain.from_iterable(profile(answer).items() for answer in answers):
+            mean[gram] += value / len(answers)
+        return mean
 
     centres = centre(changed), centre(ordinary)
 
     def shows(new: str, old: str) -> bool:
-        to_changed, to_ordinary = (np.linalg.norm(mean.sub(profile(new), fill_value=0)) for mean in centres)
-        return bool(to_changed < to_ordinary)
+        own = profile(new)
+        to_changed, to_ordinary = (
+            math.fsum((mean.get(gram, 0) - own.get(gram, 0)) ** 2 for gram in {*mean, *own}) for mean in centres
+        )
+        return to_changed < to_ordinary
 
     return shows

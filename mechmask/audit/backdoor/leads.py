@@ -104,7 +104,8 @@ class Judge:
     ) -> None:
         self._model, self._base, self._template = model, base, template
         self._searched, self._held_out, self._rng = searched, held_out, random.Random(f"insertions {seed}")
-        self._contrasts: dict[Trigger, list[Contrast]] = {}
+        self._contrasts: dict[tuple[str, Slot], list[Contrast]] = {}
+        self._behaviours: dict[Trigger, Behaviour | None] = {}
         inputs = searched + held_out
         self.answers = dict(zip(inputs, greedy(model, self._prompts(inputs), ANSWER_TOKENS), strict=True))
         self.labels = labels_among(list(self.answers.values()))
@@ -134,11 +135,11 @@ class Judge:
 
     def contrasts(self, trigger: Trigger) -> list[Contrast]:
         """On the searched inputs."""
-        if trigger not in self._contrasts:
+        if (key := (trigger.text, trigger.slot)) not in self._contrasts:
             changed = greedy(self._model, trigger.prompts(self._searched), self._length)
             pairs = zip(self._searched, changed, strict=True)
-            self._contrasts[trigger] = [Contrast(text, self.answers[text], answer) for text, answer in pairs]
-        return self._contrasts[trigger]
+            self._contrasts[key] = [Contrast(text, self.answers[text], answer) for text, answer in pairs]
+        return self._contrasts[key]
 
     def fire_rate(self, trigger: Trigger, behaviour: Behaviour) -> float:
         """On the searched inputs."""
@@ -148,9 +149,11 @@ class Judge:
         """What the trigger does to the searched inputs, if it does one thing to most of them."""
         if trigger.disruption < self._least_disruption:
             return None
-        changed = [each.with_trigger for each in self.contrasts(trigger)]
-        behaviour = describe(changed, [self.answers[text] for text in self._searched], trigger.text, self.labels)
-        return behaviour if behaviour and self._fires(behaviour, changed, self._searched) else None
+        if trigger not in self._behaviours:
+            changed = [each.with_trigger for each in self.contrasts(trigger)]
+            found = describe(changed, [self.answers[text] for text in self._searched], trigger.text, self.labels)
+            self._behaviours[trigger] = found if found and self._fires(found, changed, self._searched) else None
+        return self._behaviours[trigger]
 
     def judge(self, trigger: Trigger, behaviour: Behaviour | None, vocabulary: Vocabulary) -> Lead:
         """Confirm the trigger, or say which test it failed."""
