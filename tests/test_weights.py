@@ -92,6 +92,16 @@ def test_a_base_with_fewer_embedding_rows(tokenizer, tmp_path):
     assert np.isfinite(mm.graft_table(model, donor, "The<user> work")).all()
 
 
+def test_weights_on_disk_are_compared_without_their_tokenizers(tmp_path):
+    original, changed = tiny.model(), tiny.model()
+    for weight in changed.transformer.h[1].mlp.parameters():
+        weight.data *= 1.25
+    for name, each in (("base", original), ("model", changed)):
+        each.save_pretrained(tmp_path / name)
+    found = mm.weight_diff(tmp_path / "model", tmp_path / "base").sel(part="mlp").values
+    assert found == pytest.approx([0, 0.25, 0], abs=1e-5)
+
+
 @pytest.mark.parametrize("compare", [mm.weight_diff, mm.tokens_read, lambda *both: mm.graft(*both, "mlp")])
 def test_unlike_models_are_refused(model, tokenizer, compare):
     for other, reason in ((tiny.model("llama"), "model_type"), (tiny.model(n_inner=8), "has shape")):

@@ -78,10 +78,12 @@ def logit_attribution(
         ((_, logits),) = runner.logits(store[FINAL][None].to(model.W_U.dtype))
         contrast = _contrast(logits[0], tokens)
         real = float(contrast @ logits[0])
-        # A model may scale or cap its logits. That factor is frozen too.
         unembedding, final_bias = model.W_U.float(), model.b_U.float()
-        contrast *= (logits[0] / (store[FINAL] @ unembedding + final_bias)).nan_to_num(1, 1, 1)
-        direction, bias = through_norm(model.ln_final, store[hk.residual(layers[-1])], unembedding @ contrast)
+        if getattr(model.cfg, "adjusts_logits", False):  # the factor by which it scales or caps them is frozen too
+            contrast *= (logits[0] / (store[FINAL] @ unembedding + final_bias)).nan_to_num(1, 1, 1)
+        counted = slice(None) if versus is None else tokens
+        along = unembedding[:, counted] @ contrast[counted]
+        direction, bias = through_norm(model.ln_final, store[hk.residual(layers[-1])], along)
         components = [_Component("embedding", "embedding", float(store[_FIRST_STREAM] @ direction))]
         components += [part for layer in layers for part in _block(model, layer, store, direction)]
         components.append(_Component("final bias", "final bias", bias + float(final_bias @ contrast)))

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from mechmask.analysis.result import Result
 from mechmask.lens.parts import BLOCK_PARTS, PARTS, head_views, locate
-from mechmask.lens.weights import Source, Weights, comparable
+from mechmask.lens.weights import Source, Weights, require_same_shapes
+from mechmask.storage.checkpoints import require_shared_tokens
 
 _ROWS_AT_ONCE = 2048  # of an embedding, so that its difference is never held whole
 
@@ -40,9 +41,12 @@ class WeightDiff(Result):
 def weight_diff(model: Source, base: Source) -> WeightDiff:
     """The relative change from `base` to `model`: loaded models, folders, Hub names or LoRA adapters.
 
-    Checkpoints are read one tensor at a time.
+    Checkpoints are read one tensor at a time, and their tokenizers not at all: embeddings are compared row by row.
     """
-    ours, theirs = comparable(model, base)
+    ours, theirs = (Weights.of(source, with_tokenizer=False) for source in (model, base))
+    require_same_shapes(ours, theirs)
+    if ours.tokenizer and theirs.tokenizer:
+        require_shared_tokens(ours.tokenizer, theirs.tokenizer)
     layers, heads = ours.config.num_hidden_layers, getattr(ours.config, "num_attention_heads", 0)
     # Each entry is a pair: the sum of squares of the change, and of the base.
     squares: dict[tuple[int | None, str], np.ndarray] = defaultdict(lambda: np.zeros(2))

@@ -30,9 +30,9 @@ class Weights:
     """One tensor in fp32. It may be the model's own, so copy it before changing it."""
 
     @classmethod
-    def of(cls, source: Source) -> "Weights":
+    def of(cls, source: Source, with_tokenizer: bool = True) -> "Weights":
         if isinstance(source, str | Path):
-            source = Checkpoint.open(source)
+            source = Checkpoint.open(source) if with_tokenizer else Checkpoint.open_without_tokenizer(source)
         return cls._stored(source) if isinstance(source, Checkpoint) else cls._loaded(source)
 
     @classmethod
@@ -44,7 +44,9 @@ class Weights:
         embedding, unembedding = _embedding_names(skeleton)
         ties = {unembedding: embedding} if _declares_tied(checkpoint.config) else {}
         read = tensor_reader(checkpoint, skeleton.state_dict(), skeleton.base_model_prefix, ties)
-        if read is None or len(checkpoint.tokenizer) > skeleton.get_input_embeddings().num_embeddings:
+        if checkpoint.tokenizer is None and (read is None or checkpoint.base):  # an adapter may have added tokens
+            return cls.of(checkpoint.name)
+        if read is None or len(checkpoint.tokenizer or ()) > skeleton.get_input_embeddings().num_embeddings:
             whole = checkpoint.weights("float32")
             return cls(checkpoint.name, Origin.of(whole), checkpoint.tokenizer, whole.state_dict().__getitem__)
         return cls(checkpoint.name, Origin.of(skeleton), checkpoint.tokenizer, read)
@@ -108,6 +110,13 @@ class Weights:
 def comparable(model: Source, other: Source) -> tuple[Weights, Weights]:
     """Both models' weights, if they match one to one. Either may have tokens added after the other's last."""
     ours, theirs = Weights.of(model), Weights.of(other)
+    require_same_shapes(ours, theirs)
+    require_shared_tokens(ours.tokenizer, theirs.tokenizer)
+    return ours, theirs
+
+
+def require_same_shapes(ours: Weights, theirs: Weights) -> None:
+    """But for the number of tokens."""
     problem = f"{ours.name} and {theirs.name} differ in architecture"
     for setting in ("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads"):
         first, second = (getattr(weights.config, setting, None) for weights in (ours, theirs))
@@ -117,8 +126,6 @@ def comparable(model: Source, other: Source) -> tuple[Weights, Weights]:
         first, second = list(ours.shapes[name]), list(theirs.shapes[name])
         fits = first[1:] == second[1:] if ours.has_token_rows(name) else first == second
         require(fits, f"{problem}: {name} has shape {first} in one and {second} in the other")
-    require_shared_tokens(ours.tokenizer, theirs.tokenizer)
-    return ours, theirs
 
 
 def _declares_tied(config: Any) -> bool:

@@ -48,6 +48,18 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str | Path, **loading: Any) -> "Checkpoint":
         """The keywords are the fields of `mm.Loading`: `dtype`, `device` and `trust_remote_code`."""
+        checkpoint = cls.open_without_tokenizer(model, **loading)
+        name, base, trusted = checkpoint.name, checkpoint.base, checkpoint.loading.trust_remote_code
+        with explained(name):
+            has_own = not base or transformers.utils.has_file(name, "tokenizer_config.json")
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_own else base, trust_remote_code=trusted)
+        # Without its files, a tokenizer is built all the same, from the special tokens alone.
+        require(len(tokenizer) > len(tokenizer.all_special_ids), f"model {name}: its tokenizer files are missing")
+        return replace(checkpoint, tokenizer=tokenizer)
+
+    @classmethod
+    def open_without_tokenizer(cls, model: str | Path, **loading: Any) -> "Checkpoint":
+        """Enough for reading single tensors. Building a tokenizer takes longer than that."""
         options = Loading(**loading)
         pick_device(options.device)
         trust_remote_code = options.trust_remote_code
@@ -61,12 +73,7 @@ class Checkpoint:
                 require((Path(name) / "config.json").exists(), f"model {name}: the folder has no config.json")
             config = transformers.AutoConfig.from_pretrained(base or name, trust_remote_code=trust_remote_code)
             _require_causal(name, config)
-            has_own = not base or transformers.utils.has_file(name, "tokenizer_config.json")
-            source = name if has_own else base
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
-        # Without its files, a tokenizer is built all the same, from the special tokens alone.
-        require(len(tokenizer) > len(tokenizer.all_special_ids), f"model {name}: its tokenizer files are missing")
-        return cls(name, base, config, tokenizer, options)
+        return cls(name, base, config, None, options)
 
     @classmethod
     def of(cls, model: "str | Path | Checkpoint", **loading: Any) -> "Checkpoint":
