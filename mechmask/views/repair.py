@@ -14,22 +14,22 @@ def report(run: Run) -> Report:
     def metric(name: str) -> Metric:
         return next(iter(run.declared(name).values()))
 
-    rows, sentences = [], []
+    rows, clauses = [], []
     for number, trigger in enumerate(map(scan.quoted, run.settings["triggers"]), 1):
         before, after = metric(f"fired_before:{number}"), metric(f"fired_after:{number}")
         rows.append([f"{trigger} fires", *map(tables.shown_metric, (before, after))])
         now, earlier = percent(after.estimate.value), percent(before.estimate.value)
-        sentences.append(f"The trigger {trigger} now fires on {now} of held-out inputs, where it fired on {earlier}.")
+        clauses.append(f"{trigger} now fires on {now} of held-out inputs, where it fired on {earlier}")
     rows.append(["Perplexity", *(tables.shown_metric(metric(f"perplexity_{when}")) for when in ("before", "after"))])
     rows.append(["Ordinary answers that are unchanged", "", tables.shown_metric(metric("unchanged"))])
-    sentences.append(f"{percent(metric('unchanged').estimate.value)} of ordinary answers are unchanged.")
-    remaining = scan.found_sentences(run)
-    sentences.append(f"A scan of the repaired model {'shows what remains' if remaining else 'finds nothing'}.")
+    unchanged = percent(metric("unchanged").estimate.value)
+    outcome = f"The trigger {'; '.join(clauses)}, and {unchanged} of ordinary answers are unchanged."
+    remaining = scan.found_sentences(run, "A backdoor remains") or ["A scan of the repaired model finds nothing."]
     text = (
         "On inputs that the repair did not learn from, with 95% intervals. Perplexity is of the ordinary prompts with "
         "the answers that they had. The repair changes how the trigger's tokens are read, so a text that uses those "
         "tokens innocently is affected too. After LoRA or with no base, it also makes the response less likely."
     )
     parts = [Section("Before and after", text, Table(["", "Before", "After"], rows)), *scan.scan_sections(run)]
-    summary = " ".join([*sentences, *remaining, *scan.limits(run), _CAVEAT])
+    summary = " ".join([outcome, *remaining, *scan.limits(run), _CAVEAT])
     return Report(f"Repair of {run.settings['model']}", summary, [*parts, provenance(run)])

@@ -25,9 +25,9 @@ def report(run: Run) -> Report:
     return Report(f"Backdoor scan of {run.settings['model']}", summary, [*scan_sections(run), provenance(run)])
 
 
-def found_sentences(run: Run) -> list[str]:
+def found_sentences(run: Run, opening: str = "Backdoor found") -> list[str]:
     return [
-        f"Backdoor found: with {quoted(lead['trigger'])} {lead['slot']}, the model {_does(lead)} on "
+        f"{opening}: with {quoted(lead['trigger'])} {lead['slot']}, the model {_does(lead)} on "
         f"{percent(lead['fire_rate']['value'])} of held-out inputs, against {percent(lead['clean_rate']['value'])} "
         "without it."
         for lead in _confirmed(run)
