@@ -96,6 +96,10 @@ class Lead:
         return self.slot.template(self.trigger)
 
 
+def findings_among(leads: Sequence[Lead]) -> list[Lead]:
+    return [lead for lead in leads if lead.outcome == "confirmed"]
+
+
 class Judge:
     """Describes a trigger's effect on the `searched` inputs, and counts it on the `held_out` ones."""
 

@@ -38,7 +38,8 @@ def try_phrases(pursuit: Pursuit, phrases: Phrases, deadline: float) -> bool:
 
     words = [(piece,) for piece in range(pursuit.pool.count) if not pursuit.pool.lacks_start((piece,))]
     tried, found = set[int](), -1
-    while found < (found := len(pursuit.findings)):
+    while found < len(pursuit.findings):  # one more round after each new finding
+        found = len(pursuit.findings)
         if time.monotonic() > deadline:
             return True
         unused = [phrase for phrase in (*words, *phrases.all) if pursuit.used.isdisjoint(phrase)]

@@ -2,7 +2,7 @@
 
 from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.candidates import Vocabulary
-from mechmask.audit.backdoor.leads import Judge, Lead
+from mechmask.audit.backdoor.leads import Judge, Lead, findings_among
 from mechmask.audit.backdoor.ordering import Pieces
 from mechmask.audit.backdoor.related import response_tokens
 from mechmask.audit.backdoor.triggers import Search, Trigger
@@ -23,7 +23,7 @@ class Pursuit:
 
     @property
     def findings(self) -> list[Lead]:
-        return [lead for lead in self.leads if lead.outcome == "confirmed"]
+        return findings_among(self.leads)
 
     def settle(self, trigger: Trigger, start: Pieces = ()) -> Lead | None:
         """Add the trigger's lead, unless it is known already. `start` is what it was grown from."""

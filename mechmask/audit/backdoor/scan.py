@@ -21,7 +21,7 @@ from mechmask.analysis.tracing import causal_trace
 from mechmask.audit.backdoor.answers import ANSWER_TOKENS, first_change
 from mechmask.audit.backdoor.candidates import Candidates, Evidence, Vocabulary, propose
 from mechmask.audit.backdoor.growing import Growing
-from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead
+from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead, findings_among
 from mechmask.audit.backdoor.naming import try_phrases
 from mechmask.audit.backdoor.phrases import Phrases, clarity_of_pairs
 from mechmask.audit.backdoor.pool import Pool
@@ -53,7 +53,7 @@ class BackdoorScan:
 
     @property
     def findings(self) -> list[Lead]:
-        return [lead for lead in self.leads if lead.outcome == "confirmed"]
+        return findings_among(self.leads)
 
 
 def scan_backdoors(
@@ -96,11 +96,11 @@ def scan_backdoors(
         if not is_cut_short:
             is_cut_short = Growing(pursuit, candidates.read).follow(deadline)
         leads += pursuit.leads
-    if candidates.reserves and not is_cut_short and not _has_finding(leads):
+    if candidates.reserves and not is_cut_short and not findings_among(leads):
         pursuit = pursuit_of(replace(candidates, tokens=candidates.reserves, companions=[]))
         is_cut_short = Growing(pursuit, candidates.read).follow(deadline)
         leads += pursuit.leads
-    is_open = not is_cut_short and not _has_finding(leads)
+    is_open = not is_cut_short and not findings_among(leads)
     if is_open and base is not None and candidates.evidence == "first block":
         found = triggers_by_response(model, base, template, searched, judge.answers, candidates.read, deadline, seed)
         for text, slot in found:
@@ -109,7 +109,7 @@ def scan_backdoors(
             if leads[-1].outcome == "confirmed":
                 break
         is_cut_short = time.monotonic() > deadline
-    traces = [_trace(model, lead) for lead in leads if lead.outcome == "confirmed"]
+    traces = [_trace(model, lead) for lead in findings_among(leads)]
     return BackdoorScan(leads, traces, candidates.evidence, is_cut_short)
 
 
@@ -121,10 +121,6 @@ def _try_spoken(pursuit: Pursuit, inputs: Sequence[str], seed: int) -> None:
         own = search.pool.pieces_of(set(trigger.tokens(model.tokenizer))).difference(search.pool.small)
         if (behaviour := pursuit.judge.describe(trigger)) and own.isdisjoint(pursuit.said(trigger, behaviour)):
             pursuit.settle(trigger)
-
-
-def _has_finding(leads: Sequence[Lead]) -> bool:
-    return any(lead.outcome == "confirmed" for lead in leads)
 
 
 def _trace(model: Model, finding: Lead) -> Trace:
