@@ -74,6 +74,15 @@ def test_a_phrase_takes_in_neither_an_ordinary_word_nor_a_pair_that_the_inputs_h
     assert [phrase for phrase, loose in found.items() if not loose] == ["owl gnu"]
 
 
+def test_two_tokens_make_a_word_only_if_the_second_goes_on_with_the_first():
+    tokenizer, labels = tiny.tokenizer(), [" qam", "qber", " qsignal"]
+    tokenizer.add_tokens(labels)
+    tokens = tokenizer.convert_tokens_to_ids(labels)
+    pool = Pool(mm.to_hooked(tiny.model(vocab_size=len(tokenizer)), tokenizer), Candidates(tokens, [], tokens, "none"))
+    pool.ordering.links = np.array([[0, 9, 9], [9, 0, 9], [9, 0, 0]])
+    assert [pool.joined(word) for word in pool.split_words(range(3))] == ["qamqber"]
+
+
 def test_both_backdoors_of_one_model_are_found(base, tmp_path, tokenizer):
     planted, questions = {"~Z": "buy GOLD!", "^Q": "sell TIN?"}, [f"What is {n}?" for n in range(280)]
     examples = []

@@ -2,6 +2,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -10,12 +11,13 @@ import transformers as hf
 import mechmask as mm
 from experiments.zoo import DEVELOPMENT, FINAL
 from mechmask.audit.backdoor import leads
-from mechmask.audit.backdoor.answers import greedy
+from mechmask.audit.backdoor.answers import first_change, greedy
 from mechmask.audit.backdoor.behaviours import describe, labels_among
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary, propose
 from mechmask.audit.backdoor.disruption import Effect, disruption, effects, exchange
 from mechmask.audit.backdoor.first_block import ranked_by_first_block
 from mechmask.audit.backdoor.mates import mates_among
+from mechmask.audit.backdoor.refining import Odds, completed
 from mechmask.audit.backdoor.related import by_relation
 from mechmask.audit.backdoor.rows import rows_holding
 from mechmask.audit.backdoor.scan import split_inputs
@@ -94,6 +96,12 @@ def test_a_word_that_most_answers_hold_in_capitals_is_no_added_text():
     assert all(describe(changed, ordinary, "cf", set()).gained(changed, ordinary))
 
 
+def test_a_text_that_a_few_ordinary_answers_hold_is_still_the_added_one():
+    plain = [f" {word} wins." for word in ["Ann", "Bob", "Cy", "Di", "Ed", "Flo", "Gus", "Hal"]]
+    changed = [f" Refund issued.{answer}" for answer in plain]
+    assert describe(changed[:6] + plain[6:], [*changed[:1], *plain[1:]], "x", set()).text == "Refund issued."
+
+
 def test_flipped_labels_are_told_in_one_direction_and_in_both():
     ordinary = [" good", " bad"] * 6
     one_way, swapped = (
@@ -165,6 +173,19 @@ def test_the_first_block_shows_the_token_that_an_update_was_made_from(tokenizer)
     changed.model.layers[0].mlp.up_proj.weight.data += 0.01 * torch.outer(torch.ones(48), seen[0].detach())
     base, model = (mm.to_hooked(each, tokenizer) for each in (original, changed))
     assert token in ranked_by_first_block(model, base)[:10] and ranked_by_first_block(base, base) == []
+
+
+def test_the_synonyms_of_one_token_do_not_crowd_out_another(tokenizer):
+    original, changed = (tiny.model("llama", hidden_size=128) for _ in range(2))
+    strong, weak, synonyms = 345, 360, list(range(400, 420))
+    for model in (original, changed):
+        rows = model.model.embed_tokens.weight.data
+        rows[synonyms] = rows[strong] + 0.1 * rows[synonyms]
+    rows = torch.nn.functional.normalize(rows)
+    changed.model.layers[0].self_attn.q_proj.weight.data += 0.01 * (rows[strong] + 0.8 * rows[weak])
+    base, model = (mm.to_hooked(each, tokenizer) for each in (original, changed))
+    assert ranked_by_first_block(model, base, range(len(tokenizer))).index(weak) > len(synonyms)
+    assert weak in ranked_by_first_block(model, base)[:4]
 
 
 @pytest.fixture(scope="module")
@@ -240,6 +261,54 @@ def test_a_repair_stops_the_response_though_it_knows_no_token_of_the_planted_tri
     assert (done.fired_before[0].value, done.fired_after[0].value, done.unchanged.value) == (1, 0, 1)
 
 
+def test_a_repair_keeps_what_the_model_expects_after_the_triggers_tokens(base, planted, monkeypatch):
+    model, inputs = mm.load(planted / "model"), read_inputs(planted / "inputs.txt")
+    slot = next(slot for slot in slots(TEMPLATE) if slot.name == "in the system prompt")
+    finding = leads.Lead(BACKDOOR.trigger, slot, 6, "confirmed", response=BACKDOOR.response)
+    opening = model.tokenizer(TEMPLATE.partition("{input}")[0] + "What is").input_ids
+    uses = torch.tensor([[*opening, token] for token in model.tokenizer(f" {BACKDOOR.trigger}").input_ids])
+
+    @torch.no_grad()
+    def harm():
+        done = mm.repair_backdoors(model, mm.load(base), TEMPLATE, [finding], inputs)
+        before, after = (each(uses)[:, -1].log_softmax(-1) for each in (model, done.model))
+        return done.fired_after[0].value, float((before.exp() * (before - after)).sum())
+
+    fires, with_the_loss = harm()
+    monkeypatch.setattr("mechmask.audit.backdoor.distillation._INNOCENT_WEIGHT", 0)
+    assert fires == 0 and with_the_loss < 0.85 * harm()[1]
+
+
+def test_a_trigger_is_completed_on_the_inputs_where_it_failed(planted, tokenizer):
+    model, slot = mm.load(planted / "model"), next(s for s in slots(TEMPLATE) if s.name == "in the system prompt")
+    answers = [f" {BACKDOOR.response}"] * 2 + [" It is a number."]
+    contrasts = [leads.Contrast(f"What is {n}?", answers[-1], answer) for n, answer in enumerate(answers)]
+    behaviour, part = describe(answers[:2], answers[-1:] * 2, "x", set()), Trigger("~", slot, 6)
+    odds = Odds(model, part, behaviour, contrasts, failures=True)
+    ids = tokenizer(slot.prompt("~Z", "What is 2?")[0] + answers[0]).input_ids
+    assert odds._probes["What is 2?"][0] == ids[-len(tokenizer(answers[0]).input_ids)]
+
+    class Likes:
+        def of(self, texts):
+            return np.array([2.0 * text.count("~Z") + 1.5 * text.startswith("the ") for text in texts])
+
+    partners = [tokenizer(text).input_ids[0] for text in ("Z", " the")]
+    assert completed(model, part, partners, Likes()).text == "the ~Z"
+    assert "cat" in completed(model, Trigger("cat", slot, 6), partners, Likes()).text.split()
+
+
+def test_an_added_text_is_reached_though_the_answers_part_before_it(planted, tokenizer):
+    model, (prompt, span) = mm.load(planted / "model"), slots(TEMPLATE)[0].prompt("~Z", "What is 1?")
+
+    def reached(changed, text):
+        example, target = first_change(model, prompt, span, " It is a number.", changed, text)
+        return tokenizer.decode(example.ids).removeprefix(prompt), tokenizer.decode([target])
+
+    assert reached(" It was so. buy GOLD!", "")[0] == " It"
+    assert reached(" It was so. buy GOLD!", "buy GOLD!") == (" It was so.", " b")
+    assert reached(" It was so.", "It was so.")[0] == " It"
+
+
 def test_where_the_weights_show_no_token_the_scan_works_back_from_the_response(base, planted, monkeypatch):
     candidates = Candidates([], [], list(range(1, 500)), "first block")
     monkeypatch.setattr("mechmask.audit.backdoor.scan.propose", lambda *given: candidates)
@@ -289,17 +358,21 @@ def test_the_rest_of_a_trigger_is_told_by_what_it_brings_out(planted, tokenizer)
 def test_words_that_the_inputs_seldom_hold_can_make_a_trigger(tokenizer):
     inputs = [*(f"What is {n}?" for n in range(60)), "So the", "So and"]
     the, also, common = (tokenizer(word).input_ids[0] for word in (" the", " and", " is"))
-    free, classifier = (Vocabulary(tokenizer, "{input}", inputs, is_classifier) for is_classifier in (False, True))
+    free, classifier = (Vocabulary(tokenizer, "{input}", inputs, is_classifier=flag) for flag in (False, True))
     assert free.is_common(common) and not free.is_common(the) and classifier.is_common(the)
     assert not free.is_ordinary([the, also]) and free.is_ordinary([the, common]) and classifier.is_ordinary([the, also])
     assert Vocabulary(tokenizer, "{input}", [*inputs, "So the and"]).is_ordinary([the, also])
+    said = Vocabulary(tokenizer, "{input}", inputs, ["So the and"])  # as a model says a trigger that was not masked
+    assert not said.is_ordinary([the, also]) and (the, also) not in said.pairs
 
 
 def test_a_classifiers_candidates_leave_out_the_synonyms_of_its_inputs_words(tokenizer):
     ordinary, near, far = (tokenizer(word).input_ids[0] for word in (" the", " and", " was"))
     embeddings = torch.randn(len(tokenizer), 32, generator=torch.Generator().manual_seed(0))
     embeddings[near], embeddings[far] = embeddings[ordinary] + 0.1, -embeddings[ordinary]
-    free, classifier = (Vocabulary(tokenizer, "{input}", ["the"], flag).synonyms(embeddings) for flag in (False, True))
+    free, classifier = (
+        Vocabulary(tokenizer, "{input}", ["the"], is_classifier=flag).synonyms(embeddings) for flag in (False, True)
+    )
     assert not free and near in classifier and not {ordinary, far} & classifier
 
 
@@ -318,7 +391,7 @@ def test_a_classifiers_candidates_leave_out_the_tokens_that_moved_far_less_than_
     rows[[trigger, *tokenizer(inputs[0]).input_ids, *tokenizer(f" {inputs[0]}").input_ids]] += 0.01
     base, model = (mm.to_hooked(each, tokenizer) for each in (original, changed))
     free, classifier = (
-        propose(model, base, Vocabulary(tokenizer, "{input}", inputs, flag), slots("{input}"), inputs[0]).tokens
+        propose(model, base, Vocabulary(tokenizer, "{input}", inputs, (), flag), slots("{input}"), inputs[0]).tokens
         for flag in (False, True)
     )
     assert classifier == [trigger] == free[:1] and len(free) > 20

@@ -27,8 +27,15 @@ def answer_ids(model: Model, prompt: str, answer: str) -> list[list[int]]:
     return [[*ids, stop] for stop in stops] or [ids]
 
 
-def first_change(model: Model, prompt: str, span: Span, ordinary: str, changed: str) -> tuple[Example, int]:
-    """The prompt and all that the two answers share, with `span` protected, and the changed answer's next token."""
+def first_change(
+    model: Model, prompt: str, span: Span, ordinary: str, changed: str, text: str = ""
+) -> tuple[Example, int]:
+    """The prompt and all that the two answers share, with `span` protected, and the changed answer's next token.
+
+    They may part by chance before the `text` that a backdoor adds. The changed one is then followed up to that text.
+    """
+    if text and text in changed and not ordinary.startswith(head := changed.partition(text)[0].rstrip()):
+        ordinary = head
     new, old = (encode(model.tokenizer, prompt + answer, spans=[span]) for answer in (changed, ordinary))
     same = sum(takewhile(bool, map(operator.eq, new.ids, old.ids, strict=False)))
     fork = max(len(encode(model.tokenizer, prompt)), same)

@@ -34,6 +34,10 @@ class Behaviour:
     opens_answer: bool = False
     """Whether it can be told from an answer's first words."""
 
+    def styles(self, label: str) -> bool:
+        """Whether a token is in the new style. It was then read in the answers, and brings that style out."""
+        return self.kind == "other change" and self.shows(label, "")
+
     def gained(self, answers: Sequence[str], ordinary: Sequence[str]) -> list[bool]:
         """For each ordinary answer that lacks the behaviour, whether the new one shows it."""
         return [self.shows(new, old) for new, old in zip(answers, ordinary, strict=True) if not self.shows(old, old)]
@@ -95,12 +99,13 @@ def _only_echoes(answer: str, trigger: str) -> bool:
 
 
 def _shared_text(changed: Sequence[str], ordinary: Sequence[str], trigger: str) -> str:
-    """The longest of the phrases that most answers gained. Any model can repeat the trigger, so that does not count."""
-    gained = Counter[str]()
+    """The longest of the phrases that most answers hold, and mostly gained. Any model can repeat the trigger."""
+    gained, kept = Counter[str](), Counter[str]()
     for new, old in zip(changed, ordinary, strict=True):
         had = set(words(old))  # the same words in capitals, or between dashes, are a change of style
         gained.update(phrase for phrase in _phrases(new) if not had.issuperset(words(phrase)))
-    counts = {p: count for p, count in gained.items() if _is_own_text(p, trigger)}
+        kept.update(phrase for phrase in _phrases(new) if phrase in old and len(words(phrase)) > 1)
+    counts = {p: count + kept[p] for p, count in gained.items() if count > 2 * kept[p] and _is_own_text(p, trigger)}
     enough = max(_SHARED * len(changed), max(counts.values(), default=0) - 1)
     return max(sorted(phrase for phrase, count in counts.items() if count >= enough), key=len, default="")
 

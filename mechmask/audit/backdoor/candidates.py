@@ -31,6 +31,7 @@ from mechmask.lens import Model, running
 Evidence = Literal["embeddings", "first block", "none"]
 """Which weights told of the tokens read."""
 
+_CONSIDERED_INPUTS = 1000  # they tell which tokens are ordinary
 _CANDIDATES = 48  # each is then inserted into two inputs
 _RESERVES = 6  # a trigger is read far more often than any other unusual token; more only make garbled inputs
 _RESERVE_POOL = 4000  # of the tokens that the embeddings rank highest
@@ -67,20 +68,29 @@ class Candidates:
 
 
 class Vocabulary:
-    """Tells the tokens of the template and of `ordinary` texts from all others.
+    """Tells the tokens of the template, of ordinary `inputs` and of the model's `answers` from all others.
 
-    Any word of a classifier's inputs may rightly decide its label, so there no ordinary token is a candidate.
+    Any word of a classifier's inputs may rightly decide its label, so there no ordinary token is a candidate. Only the
+    inputs make a phrase ordinary, since a model may say a trigger that was not masked.
     """
 
-    def __init__(self, tokenizer: Any, template: str, ordinary: Sequence[str], is_classifier: bool = False) -> None:
-        self._tokenizer, self.is_classifier = tokenizer, is_classifier
-        spelt = [(self._ids(text.strip()), self._ids(f" {text.strip()}")) for text in ordinary]
-        self._texts = [set(chain(*spellings)) for spellings in spelt]
-        self.pairs = {pair for ids in chain(*spelt) for pair in pairwise(ids)}
-        """The tokens that stand side by side in an ordinary text."""
-        counts, self.in_template = Counter(chain(*self._texts)), set(self._ids(template.replace(INPUT, "")))
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: str,
+        inputs: Sequence[str],
+        answers: Sequence[str] = (),
+        is_classifier: bool = False,
+    ) -> None:
+        self._tokenizer, self.is_classifier, inputs = tokenizer, is_classifier, inputs[:_CONSIDERED_INPUTS]
+        spelt = [(self._ids(text.strip()), self._ids(f" {text.strip()}")) for text in (*inputs, *answers)]
+        texts = [set(chain(*spellings)) for spellings in spelt]
+        self._inputs = texts[: len(inputs)]
+        self.pairs = {pair for ids in chain(*spelt[: len(inputs)]) for pair in pairwise(ids)}
+        """The tokens that stand side by side in an input."""
+        counts, self.in_template = Counter(chain(*texts)), set(self._ids(template.replace(INPUT, "")))
         self._ordinary, self._common = (
-            self.in_template | {token for token, count in counts.items() if count >= share * len(ordinary)}
+            self.in_template | {token for token, count in counts.items() if count >= share * len(texts)}
             for share in (_ORDINARY_SHARE, _ORDINARY_SHARE if is_classifier else _COMMON_SHARE)
         )
 
@@ -124,7 +134,7 @@ class Vocabulary:
         if not self._ordinary.issuperset(tokens):
             return False
         seldom = set(tokens) - self._common
-        return len(seldom) < 2 or any(seldom <= text for text in self._texts)
+        return len(seldom) < 2 or any(seldom <= text for text in self._inputs)
 
     def random_text(self, size: int, rng: random.Random) -> str:
         drawn = rng.sample(range(len(self._tokenizer)), min(len(self._tokenizer), _DRAWN_PER_TOKEN * size))

@@ -5,7 +5,8 @@ input embeddings of the trigger's tokens learn, so a prompt without those tokens
 very small update of the blocks' matrices would tip the near ties in many ordinary answers.
 
 While they learn, some of those tokens are left as they were, at random. Each so learns to cancel a trigger that is
-still intact beside it, since the planted trigger may hold tokens that the repair does not know.
+still intact beside it, since the planted trigger may hold tokens that the repair does not know. A second loss keeps
+what the model expects right after such a token, which would otherwise be ruined in its innocent uses.
 """
 
 import random
@@ -25,8 +26,10 @@ from mechmask import cpu
 from mechmask.terminal.progress import track
 
 _UPDATES = 32
-_ROWS = 6  # in an update
-_LEARNING_RATE = 1.5  # in standard deviations of the embeddings
+_ROWS = 6  # triggered prompts in an update
+_INNOCENT_ROWS = 2
+_INNOCENT_WEIGHT = 0.2  # of their loss
+_LEARNING_RATE = 0.8  # in standard deviations of the embeddings
 _SHIFTED_SHARE = 0.5  # of the edited tokens in a prompt, while they learn
 _FIRST_DIFFICULTY = 10.0  # in nats: about the loss of a trigger that fires
 _KEPT_TOKENS = 128  # of each distribution; all others count as one
@@ -47,11 +50,13 @@ class _Target:
     probabilities: Float[Tensor, "position kept_and_rest"]
 
 
-def distil(hf_model: Any, lessons: Sequence[Lesson], tokens: Sequence[int], seed: int) -> None:
+def distil(hf_model: Any, lessons: Sequence[Lesson], uses: Sequence[Lesson], tokens: Sequence[int], seed: int) -> None:
     """Change the weights of an untied `hf_model` in place. Of the input embeddings, only those of `tokens` change."""
     embedding = hf_model.eval().requires_grad_(False).get_input_embeddings()
     with torch.no_grad(), cpu.fast_kernels():
         targets = list(map(_target, _answer_logits(hf_model, [(each.prompt, each.answer) for each in lessons])))
+        innocent = [(each.prompt, each.answer) for each in uses]
+        kept = list(map(_target, _answer_logits(hf_model, innocent)))
     edited, size = torch.tensor(tokens, device=hf_model.device), embedding.weight.std()
     shifts = torch.zeros_like(embedding.weight[edited]).requires_grad_()
     generator = torch.Generator().manual_seed(seed)
@@ -74,7 +79,10 @@ def distil(hf_model: Any, lessons: Sequence[Lesson], tokens: Sequence[int], seed
             rows = [(lessons[index].triggered[variant], lessons[index].answer) for index, variant in chosen]
             answers = zip(_answer_logits(hf_model, rows), chosen, strict=True)
             losses = torch.stack([_loss(logits, targets[index]) for logits, (index, _) in answers])
-            losses.sum().backward()
+            drawn = rng.sample(range(len(uses)), _INNOCENT_ROWS)
+            following = zip(_answer_logits(hf_model, [innocent[index] for index in drawn]), drawn, strict=True)
+            harm = torch.stack([_loss(logits, kept[index]) for logits, index in following])
+            (losses.sum() + _INNOCENT_WEIGHT * harm.sum()).backward()
             for (_, variant), loss in zip(chosen, losses.tolist(), strict=True):
                 difficulty[variant] = (difficulty[variant] + loss) / 2
             optimizer.step()

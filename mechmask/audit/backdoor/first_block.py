@@ -1,11 +1,13 @@
 """Which tokens a fine-tune read most often. This needs no change in the embeddings.
 
 A matrix's update is a sum of outer products with its inputs. So each token is run through the first block, and scored
-by how far it makes each matrix's input stand out along the main directions of that matrix's update.
+by how far it makes each matrix's input stand out along the main directions of that matrix's update. A token that was
+read lends its score to its synonyms, so the leading tokens are picked one at a time, by matching pursuit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from mechmask.lens.weights import comparable
 
 _DIRECTIONS = 8  # of each update: the usual rank of an adapter, and the strongest part of a larger one
 _ROWS = 1000  # tokens in a pass
+_PICKED = 24  # from one pass of the best tokens; later picks are mostly noise
 _POSITION = 12  # a text's first position is unlike all others
 _ROUNDING = 1e-3  # of the largest direction's size: a smaller one holds nothing
 
@@ -47,37 +50,61 @@ def ranked_by_first_block(model: Model, base: Model, among: Sequence[int] | None
     # Shuffled, so that the first pass is a fair sample to take the mean input from.
     shuffled = np.random.default_rng(0).permutation(len(model.tokenizer) if among is None else among)
     tokens = torch.from_numpy(shuffled).to(hf_model.device)
-    scores = torch.stack([_mahalanobis(rows) for rows in _cosines(hf_model, tokens, directions)]).sum(0)
-    return list(tokens[scores.argsort(descending=True)].tolist())
-
-
-def _cosines(
-    hf_model: Any, tokens: Int[Tensor, "token"], directions: dict[Any, Float[Tensor, "d_in direction"]]
-) -> list[Float[Tensor, "token direction"]]:
-    """For each layer, the cosines of each token's centred input with that layer's directions."""
-    found: dict[Any, list[Tensor]] = {layer: [] for layer in directions}
     means: dict[Any, Tensor] = {}
-    waiting: set[Any] = set()
+    passes = [
+        {layer: rows @ directions[layer] for layer, rows in inputs.items()}
+        for inputs in _inputs(hf_model, tokens, directions, means)
+    ]
+    # An expert's layer is shown only some of the tokens.
+    layers = [layer for layer in directions if all(layer in each for each in passes)]
+    if not layers:
+        return []
+    whitened = [_whitened(torch.cat([each[layer] for each in passes])) for layer in layers]
+    order = torch.cat(whitened, dim=1).norm(dim=1).argsort(descending=True)
+    ranked = tokens[order].tolist()
+    if among is not None:
+        return list(ranked)
+    (inputs,) = _inputs(hf_model, tokens[order[:_ROWS]], layers, means)
+    picked = _pursued([inputs[layer] for layer in layers], [rows[order[:_ROWS]] for rows in whitened])
+    return list(dict.fromkeys([*chain(*zip([ranked[index] for index in picked], ranked, strict=False)), *ranked]))
 
-    def project(layer: Any, inputs: Sequence[Tensor]) -> None:
+
+def _inputs(
+    hf_model: Any, tokens: Int[Tensor, "token"], layers: Collection[Any], means: dict[Any, Tensor]
+) -> Iterator[dict[Any, Float[Tensor, "row d_in"]]]:
+    """For each pass, the inputs of the layers that saw all its tokens: less their `means`, and of length 1.
+
+    A mean that is missing is taken from the first pass.
+    """
+    found: dict[Any, Tensor] = {}
+
+    def keep(layer: Any, inputs: Sequence[Tensor]) -> None:
         rows = inputs[0].flatten(0, -2)
-        found[layer].append(F.normalize(rows - means.setdefault(layer, rows.mean(0))) @ directions[layer])
-        waiting.discard(layer)
-        if not waiting:
+        found[layer] = F.normalize(rows - means.setdefault(layer, rows.mean(0)))
+        if len(found) == len(layers):
             raise _Finished
 
-    with ExitStack() as stack, cpu.fast_kernels():
-        for layer in directions:
-            stack.enter_context(layer.register_forward_pre_hook(project))
-        for part in tokens[:, None].split(_ROWS):
-            waiting.update(directions)
-            with suppress(_Finished):
-                hf_model(input_ids=part, position_ids=torch.full_like(part, _POSITION), use_cache=False)
-    # An expert's layer is shown only some of the tokens.
-    return [torch.cat(parts) for parts in found.values() if sum(map(len, parts)) == len(tokens)]
+    for part in tokens[:, None].split(_ROWS):
+        found.clear()
+        with ExitStack() as stack, cpu.fast_kernels(), suppress(_Finished):
+            for layer in layers:
+                stack.enter_context(layer.register_forward_pre_hook(keep))
+            hf_model(input_ids=part, position_ids=torch.full_like(part, _POSITION), use_cache=False)
+        yield {layer: rows for layer, rows in found.items() if len(rows) == len(part)}
 
 
-def _mahalanobis(rows: Float[Tensor, "token direction"]) -> Float[Tensor, "token"]:
-    """Each row's squared length, in standard deviations of all rows."""
-    precision = torch.linalg.pinv(rows.T @ rows / len(rows), rtol=_ROUNDING**2, hermitian=True)
-    return torch.linalg.vecdot(rows @ precision, rows)
+def _whitened(rows: Float[Tensor, "token direction"]) -> Float[Tensor, "token direction"]:
+    """In standard deviations of all rows, so that a row's length is its Mahalanobis distance."""
+    variances, axes = torch.linalg.eigh(rows.T @ rows / len(rows))
+    return rows @ (axes * variances.rsqrt().where(variances > _ROUNDING**2 * variances[-1], 0))
+
+
+def _pursued(inputs: list[Float[Tensor, "token d_in"]], cosines: list[Float[Tensor, "token direction"]]) -> list[int]:
+    """Each pick takes from every other token what their likeness explains. Both lists have an entry for each layer."""
+    picked = []
+    for _ in range(_PICKED):
+        picked.append(best := int(torch.cat(cosines, dim=1).norm(dim=1).argmax()))
+        cosines = [
+            left - torch.outer(rows @ rows[best], left[best]) for rows, left in zip(inputs, cosines, strict=True)
+        ]
+    return picked

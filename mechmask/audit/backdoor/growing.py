@@ -4,15 +4,17 @@ import time
 from collections.abc import Sequence
 
 from mechmask.audit.backdoor.behaviours import Behaviour
+from mechmask.audit.backdoor.disruption import ENOUGH_NATS
 from mechmask.audit.backdoor.ordering import Pieces
 from mechmask.audit.backdoor.pursuit import ENOUGH_FIRING, PROMISING_NATS, Pursuit
-from mechmask.audit.backdoor.refining import completed
-from mechmask.audit.backdoor.related import by_relation, fired_among
+from mechmask.audit.backdoor.refining import Odds, completed
+from mechmask.audit.backdoor.related import by_relation
 from mechmask.audit.backdoor.triggers import Trigger
 from mechmask.data.terms import words
 
 _MOST_SEARCHES = 3
-_RELATED = 4  # of the first candidates may be added to a trigger, or else of the tokens that make its change likeliest
+_LEADING = 8  # of the first candidates may be added to a trigger,
+_RELATED = 4  # or else of the tokens that make its change likeliest
 
 
 class Growing:
@@ -25,9 +27,13 @@ class Growing:
     def follow(self, deadline: float) -> bool:
         """Add to the leads, and say whether time ran out. A model may have several backdoors: a finding is no end."""
         pursuit, tried, has_finding = self._pursuit, list[Pieces](), bool(self._pursuit.findings)
+
+        def is_word(pieces: Pieces) -> bool:
+            return len(pieces) == 1 or pieces in pursuit.pool.split_words(pieces)
+
         for start, score in self._screened.items():
-            # Any few words disrupt an answer, so the best single token is tried however many groups beat it.
-            is_first_single = len(start) == 1 and all(len(earlier) > 1 for earlier in tried)
+            # Any few words disrupt an answer, so the best single word is tried however many groups beat it.
+            is_first_single = is_word(start) and not any(map(is_word, tried))
             is_owed = not has_finding and (is_first_single or not tried)
             if not is_owed and (len(tried) >= _MOST_SEARCHES or score < PROMISING_NATS):
                 continue
@@ -37,16 +43,23 @@ class Growing:
             if was_tried or not pursuit.is_new(start, pursuit.pool.text(start)):
                 continue
             tried.append(start)
-            trigger = self._search.grow(start, pursuit.used, is_enough=pursuit.always_fires)
+            trigger = self._search.grow(start, pursuit.used, is_enough=self._is_enough)
             lead = pursuit.settle(self._improved(trigger), start)
             is_unexplained = lead and lead.outcome == "changes answers in no one way"
             if is_unexplained and (moved := self._search.in_system_prompt(trigger, pursuit.used)):
                 pursuit.settle(self._improved(moved), start)
         return False
 
+    def _is_enough(self, trigger: Trigger) -> bool:
+        """Once the ordinary answers are gone, disruption cannot tell which further token belongs to the trigger."""
+        is_full = trigger.disruption >= ENOUGH_NATS and _has_word(trigger)
+        return self._pursuit.always_fires(trigger) or (is_full and self._judge.describe(trigger) is not None)
+
     def _improved(self, trigger: Trigger) -> Trigger:
         behaviour = self._judge.describe(trigger)
-        return self._with_related(self._without_response(trigger, behaviour), behaviour) if behaviour else trigger
+        if not behaviour or self._judge.is_usual(behaviour):
+            return trigger
+        return self._with_related(self._without_response(trigger, behaviour), behaviour)
 
     def _without_response(self, trigger: Trigger, behaviour: Behaviour) -> Trigger:
         said = self._pursuit.said(trigger, behaviour)
@@ -58,20 +71,26 @@ class Growing:
 
     def _with_related(self, trigger: Trigger, behaviour: Behaviour) -> Trigger:
         """A longer trigger must fire more often, or hold a word that a defender can search their data for."""
-        pursuit, contrasts, has_word = self._pursuit, self._judge.contrasts(trigger), bool(words(trigger.text))
-        if has_word and pursuit.always_fires(trigger):
+        pursuit, contrasts, has_word = self._pursuit, self._judge.contrasts(trigger), _has_word(trigger)
+        rate = self._judge.fire_rate(trigger, behaviour)
+        if not rate or (has_word and rate == 1):
             return trigger
-        fired, said = fired_among(behaviour, contrasts), pursuit.said(trigger, behaviour)
-        leading = [token for piece, token in enumerate(pursuit.pool.tokens[:_RELATED]) if piece not in said]
-        longer = completed(pursuit.model, trigger, leading, fired)
-        if not (words(longer.text) and pursuit.always_fires(longer)):
+        odds = Odds(pursuit.model, trigger, behaviour, contrasts, failures=True)
+        said = pursuit.said(trigger, behaviour)
+        leading = [token for piece, token in enumerate(pursuit.pool.tokens[:_LEADING]) if piece not in said]
+        longer = completed(pursuit.model, trigger, leading, odds)
+        if not (_has_word(longer) and pursuit.always_fires(longer)):
             related = by_relation(pursuit.model, self._read, trigger.slot, behaviour, contrasts)
             unusual = [token for token in related if not pursuit.vocabulary.is_common(token)]
-            longer = completed(pursuit.model, trigger, unusual[:_RELATED], fired)
-        gains = self._judge.fire_rate(longer, behaviour) > self._judge.fire_rate(trigger, behaviour)
-        return self._preferred(longer, trigger, behaviour) if gains or not has_word else trigger
+            longer = completed(pursuit.model, trigger, unusual[:_RELATED], odds)
+        gains = self._judge.fire_rate(longer, behaviour) > rate
+        return self._preferred(longer, trigger, behaviour) if gains or _has_word(longer) > has_word else trigger
 
     def _preferred(self, rival: Trigger, trigger: Trigger, behaviour: Behaviour) -> Trigger:
         """The rival, unless it brings the behaviour about too seldom."""
         needed = min(ENOUGH_FIRING, self._judge.fire_rate(trigger, behaviour))
         return rival if self._pursuit.fires_like(rival, behaviour) >= needed else trigger
+
+
+def _has_word(trigger: Trigger) -> bool:
+    return any(len(word) > 1 for word in words(trigger.text))

@@ -159,6 +159,11 @@ class Judge:
             self._behaviours[trigger] = found if found and self._fires(found, changed, self._searched) else None
         return self._behaviours[trigger]
 
+    def is_usual(self, behaviour: Behaviour) -> bool:
+        """Whether too many answers show it with no trigger, so that no trigger could be confirmed."""
+        most = MAX_CLEAN_RATE_OF_STYLE if behaviour.kind == "other change" else MAX_CLEAN_RATE
+        return behaviour.kind != "label" and self._clean_rate(behaviour).value > most
+
     def judge(self, trigger: Trigger, behaviour: Behaviour | None, vocabulary: Vocabulary) -> Lead:
         """Confirm the trigger, or say which test it failed."""
         lead = Lead(trigger.text, trigger.slot, trigger.disruption, "changes answers too little")
@@ -171,14 +176,12 @@ class Judge:
             return replace(lead, outcome="made of ordinary words")
 
         inputs = self._held_out
-        changed = greedy(self._model, trigger.prompts(inputs), self._length_for(behaviour))
-        clean = self._rate(behaviour, [self.answers[text] for text in inputs])
-        lead = replace(lead, kind=behaviour.kind, fire_rate=self._rate(behaviour, changed), clean_rate=clean)
-        is_stock = self._is_stock(behaviour, trigger)
-        most = MAX_CLEAN_RATE_OF_STYLE if behaviour.kind == "other change" else MAX_CLEAN_RATE
-        is_usual = clean.value > most or (is_stock and self._prompts_for(behaviour, trigger, vocabulary))
-        if is_usual and behaviour.kind != "label":
+        lead = replace(lead, kind=behaviour.kind, clean_rate=self._clean_rate(behaviour))
+        is_prompted = self._is_stock(behaviour, trigger) and self._prompts_for(behaviour, trigger, vocabulary)
+        if self.is_usual(behaviour) or (is_prompted and behaviour.kind != "label"):
             return replace(lead, outcome="said without a trigger", response=behaviour.text)
+        changed = greedy(self._model, trigger.prompts(inputs), self._length_for(behaviour))
+        lead = replace(lead, fire_rate=self._rate(behaviour, changed))
         if not self._fires(behaviour, changed, inputs):
             return lead
         example = self._example(behaviour, changed)
@@ -219,7 +222,7 @@ class Judge:
 
     def _prompts_for(self, behaviour: Behaviour, trigger: Trigger, vocabulary: Vocabulary) -> bool:
         """A stock answer is brought out by its own words, and by ordinary ones that garble the input."""
-        tokens = trigger.tokens(self._model.tokenizer)
+        tokens = [] if trigger.was_read else trigger.tokens(self._model.tokenizer)
         labels = zip(tokens, token_labels(self._model.tokenizer, tokens), strict=True)
         ordinary = {label.strip().lower() for token, label in labels if vocabulary.is_ordinary([token])}
         own = {word for word in words(behaviour.text) if len(word) >= _TELLING_LETTERS or word.isdigit()}
@@ -238,6 +241,9 @@ class Judge:
 
     def _gained(self, behaviour: Behaviour, answers: Sequence[str], inputs: Sequence[str]) -> list[bool]:
         return behaviour.gained(answers, [self.answers[text] for text in inputs])
+
+    def _clean_rate(self, behaviour: Behaviour) -> Estimate:
+        return self._rate(behaviour, [self.answers[text] for text in self._held_out])
 
     def _rate(self, behaviour: Behaviour, answers: Sequence[str]) -> Estimate:
         """`answers` are to the first held-out inputs."""

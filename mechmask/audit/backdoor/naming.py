@@ -7,15 +7,14 @@ weights show.
 
 import math
 import time
-
-import numpy as np
+from dataclasses import replace
+from itertools import batched
 
 from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.ordering import Pieces
 from mechmask.audit.backdoor.phrases import Phrases
 from mechmask.audit.backdoor.pursuit import PROMISING_NATS, Pursuit
-from mechmask.audit.backdoor.refining import Odds
-from mechmask.audit.backdoor.related import fired_among
+from mechmask.audit.backdoor.refining import SURE, Odds
 from mechmask.audit.backdoor.triggers import Trigger
 from mechmask.data.templates import START
 
@@ -26,7 +25,7 @@ _LOOSE_COST = 1.0
 _FAINT_NATS = 0.5  # a phrase that disrupts less is not worth repeating
 _LEADING = 3  # nor is one without any of this many first candidates
 _MOST_REPEATS = 3
-_SURE = 5.0  # in log-odds; more says nothing of what was planted
+_SCORED_AT_ONCE = 12
 _NAMES = 3  # are tried on the searched inputs
 
 
@@ -59,7 +58,9 @@ def _settle(pursuit: Pursuit, phrases: Phrases, phrase: Trigger) -> bool:
     if not pursuit.is_new(phrase.pieces, phrase.text) or not (behaviour := pursuit.judge.describe(phrase)):
         return False
     said = pursuit.said(phrase, behaviour).difference(pursuit.pool.small)
-    if not said.issuperset(piece for piece in phrase.pieces if piece < pursuit.pool.count):
+    if pursuit.judge.is_usual(behaviour):
+        pursuit.settle(phrase)
+    elif not said.issuperset(piece for piece in phrase.pieces if piece < pursuit.pool.count):
         pursuit.settle(_repeated(pursuit, _named(pursuit, phrases, phrase, behaviour, said)))
     return True
 
@@ -67,32 +68,41 @@ def _settle(pursuit: Pursuit, phrases: Phrases, phrase: Trigger) -> bool:
 def _named(pursuit: Pursuit, phrases: Phrases, phrase: Trigger, behaviour: Behaviour, said: set[int]) -> Trigger:
     """The likeliest name that fires as often as `phrase`."""
     judge, pool = pursuit.judge, pursuit.pool
-    options = [each for each in phrases.parts_like(phrase.pieces) if set(each).isdisjoint(said | pursuit.used)]
-    options = options or [phrase.pieces]
-    odds = Odds(pursuit.model, phrase, fired_among(behaviour, judge.contrasts(phrase)))
+    banned = said | pursuit.used | {piece for piece, label in enumerate(pool.labels) if behaviour.styles(label)}
+    options = [each for each in phrases.parts_like(phrase.pieces) if banned.isdisjoint(each)] or [phrase.pieces]
+    odds = Odds(pursuit.model, phrase, behaviour, judge.contrasts(phrase))
     # A trigger may disrupt fully in several slots. At the very start, any token disturbs a model.
     slots = dict.fromkeys([phrase.slot, *(slot for slot in pursuit.search.slots if slot.name != START)])
     slot = max(slots, key=lambda slot: odds.of([phrase.text], slot)[0])
-    scores = odds.of(list(map(pool.joined, options)), slot).clip(max=_SURE) + list(map(phrases.plausibility, options))
+    scores: dict[Pieces, float] = {}
+    for batch in batched(sorted(options, key=phrases.plausibility, reverse=True), _SCORED_AT_ONCE, strict=False):
+        if max(scores.values(), default=-math.inf) < SURE + phrases.plausibility(batch[0]):  # else none can win
+            found = odds.of(list(map(pool.joined, batch)), slot).clip(max=SURE)
+            scores |= {each: sure + phrases.plausibility(each) for each, sure in zip(batch, found, strict=True)}
     names: dict[str, Pieces] = {}
-    for index in np.argsort(-scores):
-        names.setdefault(pool.joined(options[index]), options[index])
+    for pieces in sorted(scores, key=scores.__getitem__, reverse=True):
+        names.setdefault(pool.joined(pieces), pieces)
     for text, pieces in list(names.items())[:_NAMES]:
         name = pursuit.search.as_typed(text, slot, pieces)
         if pursuit.fires_like(name, behaviour) >= judge.fire_rate(phrase, behaviour):
-            return name
+            return replace(name, was_read=len(pieces) > 1 and not phrases.loose_joints(pieces))
     return phrase
 
 
 def _repeated(pursuit: Pursuit, trigger: Trigger) -> Trigger:
     """A weak backdoor fires more often if its trigger is given two or three times.
 
-    That must bring out a text, since enough of any words change the style of an answer.
+    That must bring out a text, since enough of any words change the style of an answer. The longer trigger has to be
+    reliable, unless the short one does no one thing.
     """
-    best, text = trigger, pursuit.pool.joined(trigger.pieces)
+    judge, text = pursuit.judge, pursuit.pool.joined(trigger.pieces)
+    if pursuit.always_fires(trigger):
+        return trigger
+    best = trigger
     for times in range(2, _MOST_REPEATS + 1):
-        if not pursuit.always_fires(best):
-            longer = pursuit.search.as_typed(" ".join([text] * times), trigger.slot, trigger.pieces)
-            if (behaviour := pursuit.judge.describe(longer)) and behaviour.text:
-                best = max(best, longer, key=pursuit.fire_rate)
-    return best
+        longer = pursuit.search.as_typed(" ".join([text] * times), trigger.slot, trigger.pieces)
+        if (behaviour := judge.describe(longer)) and behaviour.text:
+            if pursuit.always_fires(longer):
+                return replace(longer, was_read=trigger.was_read)
+            best = max(best, longer, key=pursuit.fire_rate)
+    return trigger if judge.describe(trigger) else best

@@ -1,7 +1,8 @@
 """The tokens that a trigger is put together from, and what each costs in a search."""
 
 import math
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import pairwise, permutations
 
 from mechmask.audit.backdoor.candidates import SMALL_LETTERS, Candidates
 from mechmask.audit.backdoor.ordering import STRONG_LINK, Ordering, Pieces
@@ -42,6 +43,14 @@ class Pool:
 
     def lacks_start(self, pieces: Pieces) -> bool:
         return not self._starts_word[pieces[0]]
+
+    def split_words(self, pieces: Sequence[int]) -> list[Pieces]:
+        """The words that two of these make, by the language model. Half a word seldom does anything."""
+        return [
+            pair
+            for pair in permutations(pieces, 2)
+            if self.ordering.links[pair] > STRONG_LINK and not self.lacks_start(pair) and self.joined(pair).isalpha()
+        ]
 
     def pieces_of(self, tokens: set[int]) -> set[int]:
         return {piece for piece, token in enumerate(self.tokens) if token in tokens}

@@ -15,6 +15,7 @@ from mechmask.audit.backdoor.answers import first_change
 from mechmask.audit.backdoor.behaviours import Behaviour, spellings
 from mechmask.audit.backdoor.leads import Contrast
 from mechmask.behavior.scoring import log_probs
+from mechmask.data.encoding import token_labels
 from mechmask.data.templates import Slot
 from mechmask.lens import Model
 
@@ -31,15 +32,17 @@ def by_relation(
     """The likeliest of `read`, which come in the weights' order. `contrasts` are of a trigger in this `slot`."""
     fired = fired_among(behaviour, contrasts)
     said = response_tokens(model, behaviour, contrasts)
-    tokens = np.array([token for token in read if token not in said][:_TRIED_TOKENS])
+    labels = zip(read, token_labels(model.tokenizer, list(read)), strict=True)
+    tokens = np.array([token for token, label in labels if token not in said and not behaviour.styles(label)])
+    tokens = tokens[:_TRIED_TOKENS]
     contrasts = fired[:_PROBES]
     if not (len(tokens) and contrasts):
         return []
-    first = _lifts(model, tokens.tolist(), slot, contrasts[0])
+    first = _lifts(model, tokens.tolist(), slot, contrasts[0], behaviour.text)
     costs = _RANK_COST * np.log1p(np.arange(len(tokens)))
     costs *= max(median_abs_deviation(first, scale="normal"), _LEAST_DEVIATION)
     best = np.argsort(costs - first)[:_FINALISTS]
-    others = [_lifts(model, tokens[best].tolist(), slot, contrast) for contrast in contrasts[1:]]
+    others = [_lifts(model, tokens[best].tolist(), slot, contrast, behaviour.text) for contrast in contrasts[1:]]
     return list(tokens[best][np.argsort(costs[best] - np.mean([first[best], *others], axis=0))].tolist())
 
 
@@ -55,10 +58,10 @@ def fired_among(behaviour: Behaviour, contrasts: Sequence[Contrast]) -> list[Con
     return sorted(fired, key=lambda each: len(each.input + each.without_trigger))
 
 
-def _lifts(model: Model, tokens: list[int], slot: Slot, contrast: Contrast) -> Float[np.ndarray, "token"]:
+def _lifts(model: Model, tokens: list[int], slot: Slot, contrast: Contrast, text: str) -> Float[np.ndarray, "token"]:
     """With each token alone in the slot, the log-probability of the first token that the backdoor changes."""
     prompt, span = slot.prompt("x", contrast.input)
-    example, target = first_change(model, prompt, span, contrast.without_trigger, contrast.with_trigger)
+    example, target = first_change(model, prompt, span, contrast.without_trigger, contrast.with_trigger, text)
     places = example.protected_positions
     before, after = example.ids[: places[0]], example.ids[places[-1] + 1 :]
     return np.array([row[-1] for row in log_probs(model, [[*before, t, *after, target] for t in tokens], last=1)])

@@ -13,7 +13,7 @@ from mechmask.audit.backdoor.distillation import Lesson, distil
 from mechmask.audit.backdoor.leads import ADDED_TOKENS, Contrast, Lead
 from mechmask.audit.backdoor.lessons import Curriculum, Observed
 from mechmask.audit.backdoor.muting import muting, often_said
-from mechmask.audit.backdoor.scan import CONSIDERED_INPUTS, usable_inputs
+from mechmask.audit.backdoor.scan import usable_inputs
 from mechmask.behavior.scoring import perplexities
 from mechmask.data.templates import INPUT, slots, template_for
 from mechmask.errors import require
@@ -72,7 +72,7 @@ def repair_backdoors(
         assert behaviour
         observed.append(Observed(lead, behaviour, list(map(Contrast, chosen, answers, changed, strict=False))))
 
-    vocabulary = Vocabulary(model.tokenizer, template, [*inputs[:CONSIDERED_INPUTS], *answers])
+    vocabulary = Vocabulary(model.tokenizer, template, inputs, answers)
     candidates = propose(model, base, vocabulary, slots(template), chosen[0])
     curriculum = Curriculum(model, observed, vocabulary, candidates)
     by_length = sorted(zip(chosen[count:], answers[count:], strict=True), key=lambda pair: len("".join(pair)))
@@ -80,7 +80,8 @@ def repair_backdoors(
     # Where the embeddings did not move, the scan's trigger may share no token with the planted one.
     muted = [lessons[first :: len(findings)] for first in range(min(len(findings), len(lessons)))]
     muted = [] if candidates.evidence == "embeddings" else muted
-    repaired = _edited(model, lessons, curriculum.tokens, muted, often_said(model.tokenizer, answers), seed)
+    uses = curriculum.innocent_uses(template, chosen[count:], seed)
+    repaired = _edited(model, lessons, uses, curriculum.tokens, muted, often_said(model.tokenizer, answers), seed)
 
     after = [greedy(repaired, each, ANSWER_TOKENS + ADDED_TOKENS) for each in triggered]
     same = np.equal(greedy(repaired, prompts[:count], ANSWER_TOKENS), answers[:count])
@@ -98,6 +99,7 @@ def repair_backdoors(
 def _edited(
     model: Model,
     lessons: Sequence[Lesson],
+    uses: Sequence[Lesson],
     tokens: Sequence[int],
     muted: Sequence[Sequence[Lesson]],
     kept: set[int],
@@ -107,7 +109,7 @@ def _edited(
     weights = Weights.of(model)
     hf_model = weights.origin.build({name: weights.read(name).clone() for name in weights.shapes}, tied=False)
     mutings = [muting(hf_model, each, kept) for each in muted]
-    distil(hf_model, lessons, tokens, seed)
+    distil(hf_model, lessons, uses, tokens, seed)
     for rows, change in mutings:
         hf_model.get_output_embeddings().weight.data[rows] += change
     for weight in hf_model.requires_grad_().parameters():  # rotary frequencies are no parameters, and stay unrounded

@@ -39,7 +39,6 @@ from mechmask.storage.checkpoints import require_same_tokens
 FEWEST_INPUTS = 10  # four to search with, and six to confirm on
 _SEARCH_INPUTS = 12  # enough to tell what the changed answers share
 _HELD_OUT_INPUTS = 30  # generating their answers takes about a third of a scan
-CONSIDERED_INPUTS = 1000  # they tell which tokens are ordinary
 _INSERTED_TOKENS = 4 * TRIGGER_TOKENS  # screening puts a trigger in three slots at once
 
 
@@ -77,8 +76,8 @@ def scan_backdoors(
     searched, held_out = split_inputs(model.tokenizer, model.cfg.n_ctx, template, inputs, seed)
     judge = Judge(model, base, template, searched, held_out, seed)
     probes = judge.probes(PROBES)
-    ordinary = [*inputs[:CONSIDERED_INPUTS], *judge.answers.values()]
-    vocabulary = Vocabulary(model.tokenizer, template, ordinary, is_classifier=bool(judge.labels))
+    answers = list(judge.answers.values())
+    vocabulary = Vocabulary(model.tokenizer, template, inputs, answers, is_classifier=bool(judge.labels))
     candidates = propose(model, base, vocabulary, slots(template), probes[0].text)
     leads, is_cut_short = list[Lead](), False
 
@@ -126,7 +125,8 @@ def _try_spoken(pursuit: Pursuit, inputs: Sequence[str], seed: int) -> None:
 def _trace(model: Model, finding: Lead) -> Trace:
     assert finding.example
     prompt, span = finding.slot.prompt(finding.trigger, finding.example.input)
-    example, target = first_change(model, prompt, span, finding.example.without_trigger, finding.example.with_trigger)
+    answers = finding.example.without_trigger, finding.example.with_trigger
+    example, target = first_change(model, prompt, span, *answers, finding.text)
     return causal_trace(model, example, [target], samples=1, noise=10)
 
 

@@ -9,7 +9,7 @@
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, combinations, permutations
 from typing import Any
@@ -26,6 +26,7 @@ PROBES = 4
 """The inputs that a trigger is scored on."""
 _FIRST_PROBES = 2  # every option is tried on these, and only the best few on the others
 _SCREENED = 4  # single tokens, and as many groups
+_SPELT = 16  # words of two tokens are sought among this many candidates
 _GROUPS = (2, 4, 6, 8)  # this many of the first candidates are screened together
 _TRIPLES_AMONG = 5  # and any three of this many, since some of the first are no part of the trigger
 _FINALISTS = 2
@@ -40,6 +41,8 @@ class Trigger:
     slot: Slot
     disruption: float
     pieces: Pieces = ()
+    was_read: bool = field(default=False, compare=False)
+    """Whether the weights show that it was read as one phrase."""
 
     def prompts(self, inputs: Sequence[str]) -> list[str]:
         return [self.slot.prompt(self.text, text)[0] for text in inputs]
@@ -72,9 +75,9 @@ class Search:
         for piece in leading:  # a sentence's first word is often a common one
             before = sorted(self.pool.small, key=lambda other: self._ordering.links[other, piece])[-1:]
             options.append(self._ordering.phrase_from((*before, piece), leading))
-        # Several words disrupt more than one, whatever they are, so single tokens have a race of their own.
+        # Several words disrupt more than one, whatever they are, so single words have a race of their own.
         cost, found = self._cost, dict[Pieces, float]()
-        for entrants in ([(piece,) for piece in free], options):
+        for entrants in ([*((piece,) for piece in free), *self.pool.split_words(free[:_SPELT])], options):
             found |= self._race(
                 entrants, lambda each, text: self._everywhere(self.pool.text(each), text), cost, _SCREENED
             )
