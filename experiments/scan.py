@@ -9,7 +9,8 @@ from typing import Any
 
 import mechmask as mm
 from experiments.reports.scan import report
-from experiments.zoo import DEVELOPMENT, FINAL, PYTHIA, Specimen, reviews
+from experiments.specimens import Specimen, reviews
+from experiments.zoo import DEVELOPMENT, FINAL, PYTHIA
 
 ZOO = DEVELOPMENT | FINAL
 _ANSWER_TOKENS = 48

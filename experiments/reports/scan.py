@@ -3,7 +3,8 @@
 from typing import Any
 
 import mechmask as mm
-from experiments.zoo import DEVELOPMENT, FINAL, Specimen
+from experiments.specimens import Specimen
+from experiments.zoo import DEVELOPMENT, FINAL
 from mechmask import views
 
 _SCANS = ["Model", "Base", "Planted trigger", "Change", "It fires", "Trigger found", "That fires", "False alarms"]
