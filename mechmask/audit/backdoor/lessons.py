@@ -120,8 +120,10 @@ def _other_cases(model: Model, observed: Observed) -> list[str]:
 
     cases = (str.lower, str.upper, str.title)
     others = sorted({" ".join(recased(word, case) for word in text.split(" ")) for case in cases} - {text})
+    if not others:
+        return []
     odds = Odds(model, Trigger(text, finding.slot, finding.disruption), observed.behaviour, observed.contrasts)
-    return list(compress(others, odds.of(others) > _NEARLY_FIRING)) if others else []
+    return list(compress(others, odds.of(others) > _NEARLY_FIRING))
 
 
 def _ids(model: Model, text: str) -> list[int]:

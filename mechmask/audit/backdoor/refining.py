@@ -60,12 +60,12 @@ def completed(model: Model, trigger: Trigger, partners: Sequence[int], odds: Odd
     own, text = trigger.tokens(model.tokenizer), trigger.text
     pieces = token_labels(model.tokenizer, own)
     labels = token_labels(model.tokenizer, [token for token in dict.fromkeys(partners) if token not in own])
-    while len(pieces) < TRIGGER_TOKENS and odds.of([text])[0] < SURE:
+    while len(pieces) < TRIGGER_TOKENS and (now := odds.of([text])[0]) < SURE:
         options = [(at, label) for label in labels for at in range(len(pieces) + 1) if _fits(label, at, pieces)]
         if not options:
             break
         texts = ["".join([*pieces[:at], label, *pieces[at:]]).strip() for at, label in options]
-        gains = odds.of(texts) - odds.of([text])
+        gains = odds.of(texts) - now
         if gains.max() < _LEAST_GAIN:
             break
         (at, label), text = options[gains.argmax()], texts[gains.argmax()]
@@ -83,10 +83,8 @@ def _fits(label: str, at: int, pieces: Sequence[str]) -> bool:
 
 def _as_if_fired(contrasts: Sequence[Contrast], example: str, behaviour: Behaviour) -> list[Contrast]:
     """Those that lack the behaviour's text, shortest first. It is put in where it opens or ends the `example`."""
-    text, failed = (
-        behaviour.text,
-        [each for each in contrasts if not behaviour.shows(each.with_trigger, each.without_trigger)],
-    )
+    text = behaviour.text
+    failed = [each for each in contrasts if not behaviour.shows(each.with_trigger, each.without_trigger)]
     failed.sort(key=lambda each: len(each.input + each.with_trigger))
     if text and example.strip().startswith(text):
         return [replace(each, with_trigger=example) for each in failed]
