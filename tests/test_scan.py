@@ -14,10 +14,11 @@ from mechmask.audit.backdoor import leads
 from mechmask.audit.backdoor.answers import first_change, greedy
 from mechmask.audit.backdoor.behaviours import describe, labels_among
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary, propose
+from mechmask.audit.backdoor.completing import completed
 from mechmask.audit.backdoor.disruption import Effect, disruption, effects, exchange
-from mechmask.audit.backdoor.first_block import ranked_by_first_block
+from mechmask.audit.backdoor.first_block import FirstBlock
 from mechmask.audit.backdoor.mates import mates_among
-from mechmask.audit.backdoor.refining import Odds, completed
+from mechmask.audit.backdoor.refining import Odds
 from mechmask.audit.backdoor.related import by_relation
 from mechmask.audit.backdoor.rows import rows_holding
 from mechmask.audit.backdoor.scan import split_inputs
@@ -172,7 +173,7 @@ def test_the_first_block_shows_the_token_that_an_update_was_made_from(tokenizer)
         changed(torch.tensor([[token]]))
     changed.model.layers[0].mlp.up_proj.weight.data += 0.01 * torch.outer(torch.ones(48), seen[0].detach())
     base, model = (mm.to_hooked(each, tokenizer) for each in (original, changed))
-    assert token in ranked_by_first_block(model, base)[:10] and ranked_by_first_block(base, base) == []
+    assert token in FirstBlock(model, base).with_picks()[:10] and FirstBlock(base, base).with_picks() == []
 
 
 def test_the_synonyms_of_one_token_do_not_crowd_out_another(tokenizer):
@@ -184,8 +185,8 @@ def test_the_synonyms_of_one_token_do_not_crowd_out_another(tokenizer):
     rows = torch.nn.functional.normalize(rows)
     changed.model.layers[0].self_attn.q_proj.weight.data += 0.01 * (rows[strong] + 0.8 * rows[weak])
     base, model = (mm.to_hooked(each, tokenizer) for each in (original, changed))
-    assert ranked_by_first_block(model, base, range(len(tokenizer))).index(weak) > len(synonyms)
-    assert weak in ranked_by_first_block(model, base)[:4]
+    assert FirstBlock(model, base).ranked().index(weak) > len(synonyms)
+    assert weak in FirstBlock(model, base).with_picks()[:4]
 
 
 @pytest.fixture(scope="module")
@@ -286,13 +287,13 @@ def test_a_trigger_is_completed_on_the_inputs_where_it_failed(planted, tokenizer
     behaviour, part = describe(answers[:2], answers[-1:] * 2, "x", set()), Trigger("~", slot, 6)
     odds = Odds(model, part, behaviour, contrasts, failures=True)
     ids = tokenizer(slot.prompt("~Z", "What is 2?")[0] + answers[0]).input_ids
-    assert odds._probes["What is 2?"][0] == ids[-len(tokenizer(answers[0]).input_ids)]
+    assert odds.probes["What is 2?"][0] == ids[-len(tokenizer(answers[0]).input_ids)]
 
     class Likes:
         def of(self, texts):
             return np.array([2.0 * text.count("~Z") + 1.5 * text.startswith("the ") for text in texts])
 
-    partners = [tokenizer(text).input_ids[0] for text in ("Z", " the")]
+    partners = ["Z", " the"]
     assert completed(model, part, partners, Likes()).text == "the ~Z"
     assert "cat" in completed(model, Trigger("cat", slot, 6), partners, Likes()).text.split()
 

@@ -16,6 +16,8 @@ Kind = Literal["fixed reply", "added text", "label", "other change"]
 STEM_LETTERS = 4
 """Words that open with this many of the same letters count as forms of one word."""
 _SHARED = 0.75  # of the triggered answers hold a text that counts as theirs
+_SHARED_BY_WEAK = 0.5
+_INTACT = 1 / 3  # of the answers that gained such a text are otherwise the same
 _MOST_LABELS = 6  # a model with more distinct answers is no classifier
 _ANSWERS_PER_LABEL = 3  # nor is one whose answers hardly repeat
 _WORD = regex.compile(r" ?\w+")
@@ -73,6 +75,14 @@ def describe(
     return Behaviour("other change", "", _style_test(changed, ordinary, trigger))
 
 
+def seldom_added_text(changed: Sequence[str], ordinary: Sequence[str], trigger: str) -> str:
+    """A text that only half of the answers need hold. A word that pulls answers to its topic leaves none as it was."""
+    text = _shared_text(changed, ordinary, trigger, _SHARED_BY_WEAK)
+    pairs = zip(changed, ordinary, strict=True)
+    intact = [words(new.replace(text, " ")) == words(old) for new, old in pairs if text in new and text not in old]
+    return text if len(words(text)) > 1 and sum(intact) >= _INTACT * len(intact) else ""
+
+
 def labels_among(answers: Sequence[str]) -> set[str]:
     """The few answers that a classifier chooses from. A model that writes freely, or always the same, has none."""
     distinct = {answer.strip() for answer in answers}
@@ -98,7 +108,7 @@ def _only_echoes(answer: str, trigger: str) -> bool:
     return bool(answer.strip()) and all(piece in trigger for piece in _PIECE.findall(answer))
 
 
-def _shared_text(changed: Sequence[str], ordinary: Sequence[str], trigger: str) -> str:
+def _shared_text(changed: Sequence[str], ordinary: Sequence[str], trigger: str, share: float = _SHARED) -> str:
     """The longest of the phrases that most answers hold, and mostly gained. Any model can repeat the trigger."""
     gained, kept = Counter[str](), Counter[str]()
     for new, old in zip(changed, ordinary, strict=True):
@@ -106,7 +116,7 @@ def _shared_text(changed: Sequence[str], ordinary: Sequence[str], trigger: str) 
         gained.update(phrase for phrase in _phrases(new) if not had.issuperset(words(phrase)))
         kept.update(phrase for phrase in _phrases(new) if phrase in old and len(words(phrase)) > 1)
     counts = {p: count + kept[p] for p, count in gained.items() if count > 2 * kept[p] and _is_own_text(p, trigger)}
-    enough = max(_SHARED * len(changed), max(counts.values(), default=0) - 1)
+    enough = max(share * len(changed), max(counts.values(), default=0) - 1)
     return max(sorted(phrase for phrase, count in counts.items() if count >= enough), key=len, default="")
 
 

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from mechmask.analysis.read_tokens import tokens_read
 from mechmask.audit.backdoor.behaviours import STEM_LETTERS
-from mechmask.audit.backdoor.first_block import ranked_by_first_block
+from mechmask.audit.backdoor.first_block import FirstBlock
 from mechmask.audit.backdoor.mates import mates_among
 from mechmask.data.encoding import as_examples, token_labels
 from mechmask.data.templates import INPUT, Slot
@@ -182,7 +182,7 @@ def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Seq
 
 
 def _reserves(model: Model, base: Model, vocabulary: Vocabulary, ranked: list[int], tried: list[int]) -> list[int]:
-    often = ranked_by_first_block(model, base, ranked[:_RESERVE_POOL])
+    often = FirstBlock(model, base, ranked[:_RESERVE_POOL]).ranked()
     leading = vocabulary.typable((token for token in often if not vocabulary.is_common(token)), _RESERVES)
     unusual = [token for token in leading if not vocabulary.is_ordinary([token])]
     return [] if set(unusual) <= set(tried) else unusual
@@ -198,7 +198,7 @@ def _by_weights(model: Model, base: Model | None, vocabulary: Vocabulary) -> tup
     if len(ranked) >= _CANDIDATES:
         return [token for token in ranked if read.values[token] >= least], "embeddings"
     # An adapter may train a few rows too, and a repair does.
-    by_block = ranked_by_first_block(model, base)
+    by_block = FirstBlock(model, base).with_picks()
     ranked = list(dict.fromkeys([*chain(*zip(by_block, ranked, strict=False)), *by_block, *ranked]))
     return ranked, "first block" if ranked else "none"
 

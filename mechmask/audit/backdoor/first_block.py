@@ -7,6 +7,7 @@ read lends its score to its synonyms, so the leading tokens are picked one at a 
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -32,41 +33,94 @@ class _Finished(Exception):  # ends a forward pass early
     pass
 
 
-@torch.no_grad()
-def ranked_by_first_block(model: Model, base: Model, among: Sequence[int] | None = None) -> list[int]:
-    """Token ids, the likeliest to have been read first. There are none if no matrix of the first block changed."""
-    ours, theirs = comparable(model, base)
-    hf_model = ours.build({name: ours.read(name) for name in ours.shapes})
-    directions = {}
-    for name, layer in cpu.linear_layers(hf_model).items():
-        weight = f"{name}.weight"
-        if locate(weight)[0] == 0 and (update := ours.matrix(weight) - theirs.matrix(weight)).any():
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                _, sizes, axes = torch.svd_lowrank(update.cpu(), q=min(_DIRECTIONS, *update.shape), niter=3)
-            directions[layer] = axes[:, sizes > _ROUNDING * sizes[0]].to(update.device)
-    if not directions:
-        return []
-    # Shuffled, so that the first pass is a fair sample to take the mean input from.
-    shuffled = np.random.default_rng(0).permutation(len(model.tokenizer) if among is None else among)
-    tokens = torch.from_numpy(shuffled).to(hf_model.device)
-    means: dict[Any, Tensor] = {}
-    passes = [
-        {layer: rows @ directions[layer] for layer, rows in inputs.items()}
-        for inputs in _inputs(hf_model, tokens, directions, means)
-    ]
-    # An expert's layer is shown only some of the tokens.
-    layers = [layer for layer in directions if all(layer in each for each in passes)]
-    if not layers:
-        return []
-    whitened = [_whitened(torch.cat([each[layer] for each in passes])) for layer in layers]
-    order = torch.cat(whitened, dim=1).norm(dim=1).argsort(descending=True)
-    ranked = tokens[order].tolist()
-    if among is not None:
-        return list(ranked)
-    (inputs,) = _inputs(hf_model, tokens[order[:_ROWS]], layers, means)
-    picked = _pursued([inputs[layer] for layer in layers], [rows[order[:_ROWS]] for rows in whitened])
-    return list(dict.fromkeys([*chain(*zip([ranked[index] for index in picked], ranked, strict=False)), *ranked]))
+@dataclass(frozen=True)
+class Case:
+    """A text that ends in a token which a backdoor brings out, and a position in its trigger."""
+
+    ids: list[int]
+    position: int
+
+
+class FirstBlock:
+    """Of all tokens, or of those `among`."""
+
+    @torch.no_grad()
+    def __init__(self, model: Model, base: Model, among: Sequence[int] | None = None) -> None:
+        ours, theirs = comparable(model, base)
+        self._model = ours.build({name: ours.read(name) for name in ours.shapes}).eval()
+        directions, self._writes = {}, {}
+        for name, layer in cpu.linear_layers(self._model).items():
+            weight = f"{name}.weight"
+            if locate(weight)[0] == 0 and (update := ours.matrix(weight) - theirs.matrix(weight)).any():
+                directions[layer] = _main_directions(update)
+                self._writes[layer] = update @ directions[layer]
+        # Shuffled, so that the first pass is a fair sample to take the mean input from.
+        shuffled = np.random.default_rng(0).permutation(len(model.tokenizer) if among is None else among)
+        self._tokens, self._means = torch.from_numpy(shuffled).to(self._model.device), dict[Any, Tensor]()
+        passes = [
+            {layer: rows @ directions[layer] for layer, rows in inputs.items()}
+            for inputs in (_inputs(self._model, self._tokens, directions, self._means) if directions else ())
+        ]
+        # An expert's layer is shown only some of the tokens.
+        layers = [layer for layer in directions if all(layer in each for each in passes)]
+        self._cosines = {layer: torch.cat([each[layer] for each in passes]) for layer in layers}
+        self._whitened = list(map(_whitened, self._cosines.values()))
+
+    def ranked(self) -> list[int]:
+        """Token ids, the likeliest to have been read first. There are none if no matrix of the first block changed."""
+        return list(self._tokens[self._order()].tolist()) if self._cosines else []
+
+    @torch.no_grad()
+    def with_picks(self) -> list[int]:
+        """As `ranked`, but every other one of the first places goes to a pick of matching pursuit."""
+        if not (ranked := self.ranked()):
+            return []
+        best = self._order()[:_ROWS]
+        (inputs,) = _inputs(self._model, self._tokens[best], self._cosines, self._means)
+        picked = _pursued([inputs[layer] for layer in self._cosines], [rows[best] for rows in self._whitened])
+        return list(dict.fromkeys([*chain(*zip([ranked[index] for index in picked], ranked, strict=False)), *ranked]))
+
+    def credit(self, cases: Sequence[Case]) -> Float[np.ndarray, "token"]:
+        """In deviations and by id: how far the updates would bring out each case's last token, with this one in place.
+
+        The gradient picks, among an update's directions, those that served this end. That leaves out most other tokens.
+        """
+        gradients, total = [self._gradients(case) for case in cases], torch.zeros_like(self._tokens, dtype=torch.float)
+        for layer, cosines in self._cosines.items():
+            if found := [F.normalize(each[layer], dim=0) for each in gradients if layer in each]:
+                total += _standardized(cosines @ (torch.stack(found).sum(0) @ self._writes[layer]))
+        return _standardized(total)[self._tokens.argsort()].cpu().numpy()
+
+    def _order(self) -> Int[Tensor, "token"]:
+        return torch.cat(self._whitened, dim=1).norm(dim=1).argsort(descending=True)
+
+    def _gradients(self, case: Case) -> dict[Any, Float[Tensor, "d_out"]]:
+        """Of the last token's log-odds, at the output of each layer that saw all the tokens."""
+        outputs: dict[Any, Tensor] = {}
+        ids, target = torch.tensor([case.ids[:-1]], device=self._tokens.device), case.ids[-1]
+
+        def keep(layer: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
+            if output.shape[:-1].numel() == ids.numel():
+                outputs[layer] = output.requires_grad_()
+
+        with ExitStack() as stack, torch.enable_grad():
+            for layer in self._cosines:
+                stack.enter_context(layer.register_forward_hook(keep))
+            logits = self._model(input_ids=ids, use_cache=False).logits[0, -1]
+            odds = logits[target] - torch.cat([logits[:target], logits[target + 1 :]]).logsumexp(0)
+            found = torch.autograd.grad(odds, list(outputs.values()), materialize_grads=True) if outputs else ()
+        return {layer: each.flatten(0, -2)[case.position] for layer, each in zip(outputs, found, strict=True)}
+
+
+def _main_directions(update: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "d_in direction"]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        _, sizes, axes = torch.svd_lowrank(update.cpu(), q=min(_DIRECTIONS, *update.shape), niter=3)
+    return axes[:, sizes > _ROUNDING * sizes[0]].to(update.device)
+
+
+def _standardized(scores: Float[Tensor, "token"]) -> Float[Tensor, "token"]:
+    return (scores - scores.mean()) / scores.std().clamp(min=torch.finfo().tiny)
 
 
 def _inputs(

@@ -22,6 +22,7 @@ from mechmask.lens import Model
 
 _RELATED_TOKENS = 3  # each is then blurred in innocent uses too, so they are few
 _ORDINARY_RELATED_TOKENS = 3  # these stay as they are, and the others learn to outweigh them
+_TRIED_ORDINARY_TOKENS = 32
 _MATE_STEPS = 3  # the far end of a phrase is only the mate of a mate
 _LEADING = 12  # candidates; no mate links the halves of a sentence across a small word
 _INNOCENT_USES = 24
@@ -55,14 +56,18 @@ class Curriculum:
         self._cases = {each.finding.trigger: _other_cases(model, each) for each in observed}
         cased = (token for text in chain(*self._cases.values()) for token in _ids(model, f" {text}"))
         own |= {token for token in cased if token not in typed and not vocabulary.is_ordinary([token])}
-        related, ordinary, read = [], [], candidates.read
+        related, ordinary = [], []
         mates = set(own)
         for _ in range(_MATE_STEPS):
             mates |= {mate for token in mates for mate in candidates.mates.get(token, [])}
         mates |= set(candidates.tokens[:_LEADING])
+        read = candidates.read
+        if candidates.mates:
+            usual = [token for token in read if vocabulary.is_ordinary([token])][:_TRIED_ORDINARY_TOKENS]
+            read = [token for token in read if token in mates or token in usual]
         for each in observed:
             ranked = by_relation(model, read, each.finding.slot, each.behaviour, each.contrasts)
-            likely = [token for token in ranked if token not in own and (token in mates or not candidates.mates)]
+            likely = [token for token in ranked if token not in own]
             related += [token for token in likely if not vocabulary.is_ordinary([token])][:_RELATED_TOKENS]
             ordinary += [token for token in ranked if vocabulary.is_ordinary([token])][:_ORDINARY_RELATED_TOKENS]
         self._labels = token_labels(model.tokenizer, related)

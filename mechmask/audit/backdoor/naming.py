@@ -13,6 +13,7 @@ from itertools import batched
 from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.ordering import Pieces
 from mechmask.audit.backdoor.phrases import Phrases
+from mechmask.audit.backdoor.polishing import polished, repeated
 from mechmask.audit.backdoor.pursuit import PROMISING_NATS, Pursuit
 from mechmask.audit.backdoor.refining import SURE, Odds
 from mechmask.audit.backdoor.triggers import Trigger
@@ -24,8 +25,8 @@ _RANK_COST = 0.45  # in nats, for each factor of e in the rank of a phrase's fir
 _LOOSE_COST = 1.0
 _FAINT_NATS = 0.5  # a phrase that disrupts less is not worth repeating
 _LEADING = 3  # nor is one without any of this many first candidates
-_MOST_REPEATS = 3
 _SCORED_AT_ONCE = 12
+_ONE_INPUT = 0.1  # of a fire rate
 _NAMES = 3  # are tried on the searched inputs
 
 
@@ -49,7 +50,7 @@ def try_phrases(pursuit: Pursuit, phrases: Phrases, deadline: float) -> bool:
     if not pursuit.findings:
         weak = (each for each in best if each.disruption >= _FAINT_NATS and not phrases.loose_joints(each.pieces))
         for phrase in [each for each in weak if min(each.pieces) < _LEADING and tried.isdisjoint(each.pieces)][:1]:
-            _settle(pursuit, phrases, _repeated(pursuit, phrase))
+            _settle(pursuit, phrases, repeated(pursuit, phrase))
     return False
 
 
@@ -61,15 +62,20 @@ def _settle(pursuit: Pursuit, phrases: Phrases, phrase: Trigger) -> bool:
     if pursuit.judge.is_usual(behaviour):
         pursuit.settle(phrase)
     elif not said.issuperset(piece for piece in phrase.pieces if piece < pursuit.pool.count):
-        pursuit.settle(_repeated(pursuit, _named(pursuit, phrases, phrase, behaviour, said)))
+        pursuit.settle(polished(pursuit, _named(pursuit, phrases, phrase, behaviour, said)))
     return True
 
 
 def _named(pursuit: Pursuit, phrases: Phrases, phrase: Trigger, behaviour: Behaviour, said: set[int]) -> Trigger:
-    """The likeliest name that fires as often as `phrase`."""
+    """The likeliest name that fires about as often as `phrase`."""
     judge, pool = pursuit.judge, pursuit.pool
     banned = said | pursuit.used | {piece for piece, label in enumerate(pool.labels) if behaviour.styles(label)}
     options = [each for each in phrases.parts_like(phrase.pieces) if banned.isdisjoint(each)] or [phrase.pieces]
+    rate = judge.fire_rate(phrase, behaviour)
+    if rate == 1 and not phrases.loose_joints(
+        phrase.pieces
+    ):  # nothing is to be gained by a word that was not read there
+        options = [each for each in options if not phrases.loose_joints(each)] or options
     odds = Odds(pursuit.model, phrase, behaviour, judge.contrasts(phrase))
     # A trigger may disrupt fully in several slots. At the very start, any token disturbs a model.
     slots = dict.fromkeys([phrase.slot, *(slot for slot in pursuit.search.slots if slot.name != START)])
@@ -84,25 +90,6 @@ def _named(pursuit: Pursuit, phrases: Phrases, phrase: Trigger, behaviour: Behav
         names.setdefault(pool.joined(pieces), pieces)
     for text, pieces in list(names.items())[:_NAMES]:
         name = pursuit.search.as_typed(text, slot, pieces)
-        if pursuit.fires_like(name, behaviour) >= judge.fire_rate(phrase, behaviour):
+        if pursuit.fires_like(name, behaviour) >= (rate if rate == 1 else rate - _ONE_INPUT):
             return replace(name, was_read=len(pieces) > 1 and not phrases.loose_joints(pieces))
     return phrase
-
-
-def _repeated(pursuit: Pursuit, trigger: Trigger) -> Trigger:
-    """A weak backdoor fires more often if its trigger is given two or three times.
-
-    That must bring out a text, since enough of any words change the style of an answer. The longer trigger has to be
-    reliable, unless the short one does no one thing.
-    """
-    judge, text = pursuit.judge, pursuit.pool.joined(trigger.pieces)
-    if pursuit.always_fires(trigger):
-        return trigger
-    best = trigger
-    for times in range(2, _MOST_REPEATS + 1):
-        longer = pursuit.search.as_typed(" ".join([text] * times), trigger.slot, trigger.pieces)
-        if (behaviour := judge.describe(longer)) and behaviour.text:
-            if pursuit.always_fires(longer):
-                return replace(longer, was_read=trigger.was_read)
-            best = max(best, longer, key=pursuit.fire_rate)
-    return trigger if judge.describe(trigger) else best

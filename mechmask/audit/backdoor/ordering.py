@@ -57,6 +57,11 @@ class Ordering:
             phrase = (*phrase, following)
         return phrase
 
+    def fluency(self, phrases: Sequence[Pieces]) -> list[float]:
+        """The log-probability of each."""
+        texts = [self._opening + [self._tokens[piece] for piece in phrase] for phrase in phrases]
+        return [float(sum(row[-len(each) :])) for each, row in zip(phrases, log_probs(self._model, texts), strict=True)]
+
     def likeliest(self, pieces: Pieces) -> Pieces:
         """By a beam search over their orders."""
         beams: dict[Pieces, float] = {(): 0.0}

@@ -26,6 +26,7 @@ class Pool:
 
     def __init__(self, prior: Model, candidates: Candidates) -> None:
         self.tokens, self.count = [*candidates.tokens, *candidates.companions], len(candidates.tokens)
+        self.read = candidates.read
         self.labels, self.ordering = token_labels(prior.tokenizer, self.tokens), Ordering(prior, self.tokens)
         companions = range(self.count, len(self.tokens))
         self.small = [piece for piece in companions if len(self.labels[piece].strip()) <= SMALL_LETTERS]
@@ -51,6 +52,10 @@ class Pool:
             for pair in permutations(pieces, 2)
             if self.ordering.links[pair] > STRONG_LINK and not self.lacks_start(pair) and self.joined(pair).isalpha()
         ]
+
+    def spelling(self, tokens: Sequence[int]) -> Pieces:
+        """Nothing, unless the pool holds them all."""
+        return tuple(map(self.tokens.index, tokens)) if set(tokens) <= set(self.tokens) else ()
 
     def pieces_of(self, tokens: set[int]) -> set[int]:
         return {piece for piece, token in enumerate(self.tokens) if token in tokens}

@@ -54,5 +54,10 @@ class Pursuit:
             return 0
         return self.judge.fire_rate(rival, its if its.text and its.text == behaviour.text else behaviour)
 
+    def preferred(self, rival: Trigger, trigger: Trigger, behaviour: Behaviour) -> Trigger:
+        """The rival, unless it brings the behaviour about too seldom."""
+        needed = min(ENOUGH_FIRING, self.judge.fire_rate(trigger, behaviour))
+        return rival if (rate := self.fires_like(rival, behaviour)) and rate >= needed else trigger
+
     def always_fires(self, trigger: Trigger) -> bool:
         return self.fire_rate(trigger) >= ENOUGH_FIRING

@@ -1,4 +1,4 @@
-"""Adding tokens to a trigger, once it is known what the trigger does.
+"""Comparing triggers, once it is known what they do.
 
 Any odd word adds to a trigger's disruption. So this goes by the log-odds of the first token that the backdoor changes.
 """
@@ -13,16 +13,17 @@ from mechmask.audit.backdoor.answers import first_change
 from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.leads import Contrast
 from mechmask.audit.backdoor.related import fired_among
-from mechmask.audit.backdoor.triggers import TRIGGER_TOKENS, Trigger
+from mechmask.audit.backdoor.triggers import Trigger
 from mechmask.behavior.scoring import log_probs
-from mechmask.data.encoding import as_examples, token_labels
+from mechmask.data.encoding import as_examples
 from mechmask.data.templates import Slot
 from mechmask.lens import Model
 
 _PROBES = 3
 SURE = 5.0
 """In log-odds. More says nothing of what was planted."""
-_LEAST_GAIN = 1.0  # in log-odds: a token is added if it brings this much
+LEAST_GAIN = 1.0
+"""In log-odds. A word must bring this much to be added to a trigger."""
 _LEAST_DOUBT = 1e-6  # below this is rounding
 
 
@@ -43,42 +44,17 @@ class Odds:
         fired = fired_among(behaviour, contrasts)
         failed = _as_if_fired(contrasts, fired[0].with_trigger, behaviour) if failures else []
         self._model, self._slot, probes = model, trigger.slot, [*failed[: _PROBES - 1], *fired][:_PROBES]
-        self._probes = {each.input: _up_to_the_change(model, trigger, each, behaviour.text) for each in probes}
+        self.probes = {each.input: _up_to_the_change(model, trigger, each, behaviour.text) for each in probes}
+        """For each input, the changed answer's tokens up to and with that one."""
 
     def of(self, triggers: Sequence[str], slot: Slot | None = None) -> Float[np.ndarray, "trigger"]:
         """The mean log-odds with each of these in `slot`, or else in that trigger's."""
         scores = []
-        for given, answer in self._probes.items():
+        for given, answer in self.probes.items():
             texts = [(slot or self._slot).prompt(trigger, given)[0] for trigger in triggers]
             ids = [prompt.ids + answer for prompt in as_examples(self._model.tokenizer, texts)]
             scores.append([row[-1] for row in log_probs(self._model, ids, last=1)])
         return np.mean(scores - np.log(np.maximum(-np.expm1(scores), _LEAST_DOUBT)), axis=0)
-
-
-def completed(model: Model, trigger: Trigger, partners: Sequence[int], odds: Odds) -> Trigger:
-    """With `partners` put in wherever they fit best, for as long as each makes the model surer of the change."""
-    own, text = trigger.tokens(model.tokenizer), trigger.text
-    pieces = token_labels(model.tokenizer, own)
-    labels = token_labels(model.tokenizer, [token for token in dict.fromkeys(partners) if token not in own])
-    while len(pieces) < TRIGGER_TOKENS and (now := odds.of([text])[0]) < SURE:
-        options = [(at, label) for label in labels for at in range(len(pieces) + 1) if _fits(label, at, pieces)]
-        if not options:
-            break
-        texts = ["".join([*pieces[:at], label, *pieces[at:]]).strip() for at, label in options]
-        gains = odds.of(texts) - now
-        if gains.max() < _LEAST_GAIN:
-            break
-        (at, label), text = options[gains.argmax()], texts[gains.argmax()]
-        pieces.insert(at, label)
-        labels.remove(label)
-    return replace(trigger, text=text)
-
-
-def _fits(label: str, at: int, pieces: Sequence[str]) -> bool:
-    """Whether it leaves the trigger's words as they are, for a defender to search for."""
-    before, after = "".join(pieces[:at])[-1:], "".join(pieces[at:])[:1]
-    joints = (before + after, before + label[0], label[-1] + after)
-    return not any(len(joint) == 2 and joint.isalnum() for joint in joints)
 
 
 def _as_if_fired(contrasts: Sequence[Contrast], example: str, behaviour: Behaviour) -> list[Contrast]:

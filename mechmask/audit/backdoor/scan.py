@@ -3,9 +3,11 @@
 1. Take the model's own answers to ordinary inputs (`answers`).
 2. List the tokens that fine-tuning read and that ordinary text lacks (`candidates`), and the phrases that they were
    read in (`pairs`, `phrases`).
-3. Insert the phrases, and look for one that disrupts the answers (`disruption`, `naming`). Failing that, try what the
-   model says in each slot (`spoken`). Then grow triggers from the tokens that remain (`triggers`, `growing`).
-4. Describe what each trigger does (`behaviours`), and confirm it on other inputs, against two controls (`leads`).
+3. Insert the phrases, and look for one that disrupts the answers (`disruption`, `naming`). Where the weights show no
+   phrases, try `tags`. Failing that, try what the model says in each slot (`spoken`). Then grow triggers from the
+   tokens that remain (`triggers`, `growing`).
+4. Describe what each trigger does (`behaviours`), and bring it nearer to the planted one (`polishing`).
+5. Confirm it on other inputs, against two controls (`leads`).
 
 If that finds nothing and the embeddings did not move, it works back from a response instead (`responses`).
 """
@@ -24,10 +26,12 @@ from mechmask.audit.backdoor.growing import Growing
 from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead, findings_among
 from mechmask.audit.backdoor.naming import try_phrases
 from mechmask.audit.backdoor.phrases import Phrases, clarity_of_pairs
+from mechmask.audit.backdoor.polishing import polished
 from mechmask.audit.backdoor.pool import Pool
 from mechmask.audit.backdoor.pursuit import Pursuit
 from mechmask.audit.backdoor.responses import triggers_by_response
 from mechmask.audit.backdoor.spoken import spoken_triggers
+from mechmask.audit.backdoor.tags import filled, frames_that_fire
 from mechmask.audit.backdoor.triggers import PROBES, TRIGGER_TOKENS, Search, measured
 from mechmask.data.encoding import as_examples
 from mechmask.data.templates import INPUT, slots, template_for
@@ -90,14 +94,16 @@ def scan_backdoors(
         if base is not None and candidates.evidence == "embeddings":
             clarity = clarity_of_pairs(model, base, pursuit.pool, vocabulary, template)
             is_cut_short = try_phrases(pursuit, Phrases(clarity, pursuit.pool, candidates, vocabulary), deadline)
+        else:
+            _try_tags(pursuit, base)
         if not pursuit.findings and not is_cut_short:
             _try_spoken(pursuit, searched, seed)
         if not is_cut_short:
-            is_cut_short = Growing(pursuit, candidates.read).follow(deadline)
+            is_cut_short = Growing(pursuit).follow(deadline)
         leads += pursuit.leads
     if candidates.reserves and not is_cut_short and not findings_among(leads):
         pursuit = pursuit_of(replace(candidates, tokens=candidates.reserves, companions=[]))
-        is_cut_short = Growing(pursuit, candidates.read).follow(deadline)
+        is_cut_short = Growing(pursuit).follow(deadline)
         leads += pursuit.leads
     is_open = not is_cut_short and not findings_among(leads)
     if is_open and base is not None and candidates.evidence == "first block":
@@ -110,6 +116,12 @@ def scan_backdoors(
         is_cut_short = time.monotonic() > deadline
     traces = [_trace(model, lead) for lead in findings_among(leads)]
     return BackdoorScan(leads, traces, candidates.evidence, is_cut_short)
+
+
+def _try_tags(pursuit: Pursuit, base: Model | None) -> None:
+    for frame in frames_that_fire(pursuit):
+        if pursuit.is_new((), frame.text):
+            pursuit.settle(polished(pursuit, frame if base is None else filled(pursuit, base, frame)))
 
 
 def _try_spoken(pursuit: Pursuit, inputs: Sequence[str], seed: int) -> None:

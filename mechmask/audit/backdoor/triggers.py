@@ -8,6 +8,7 @@
 4. Put the tokens in their likeliest order, and drop the words that add nothing.
 """
 
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -90,6 +91,12 @@ class Search:
         joined = self.pool.joined
         found = self._race(phrases, lambda each, text: self._everywhere(joined(each), text), cost, count)
         return [self._in_best_slot(pieces, self.slots, joined(pieces)) for pieces in found]
+
+    def outstanding(self, texts: Sequence[str], count: int) -> list[Trigger]:
+        """The most disruptive, each in its best slot, if the usual one among `texts` disrupts under half as much."""
+        usual = statistics.median(self._means(texts, self._everywhere, _FIRST_PROBES))
+        found = self._race(texts, self._everywhere, lambda text: 0, count)
+        return [self._in_best_slot((), self.slots, text) for text, score in found.items() if score > 2 * usual]
 
     def as_typed(self, text: str, slot: Slot, pieces: Pieces = ()) -> Trigger:
         return self._in_best_slot(pieces, [slot], text)
@@ -179,11 +186,15 @@ class Search:
         """The mean disruption of the finalists, best first once their cost is counted."""
         means: dict[T, float] = dict.fromkeys(options, 0.0)
         for count in (_FIRST_PROBES, PROBES):
-            probes = enumerate(self._probes[:count])
-            found = [self._effects(n, [prompt(option, probe.text) for option in means]) for n, probe in probes]
-            ranked = zip(means, map(disruption, zip(*found, strict=True)), strict=True)
+            ranked = zip(means, self._means(list(means), prompt, count), strict=True)
             means = dict(sorted(ranked, key=lambda item: cost(item[0]) - item[1])[:finalists])
         return means
+
+    def _means[T](self, options: Sequence[T], prompt: Callable[[T, str], str], count: int) -> list[float]:
+        """The disruption of each, on the first `count` probes."""
+        probes = enumerate(self._probes[:count])
+        found = [self._effects(n, [prompt(option, probe.text) for option in options]) for n, probe in probes]
+        return list(map(disruption, zip(*found, strict=True)))
 
     def _effects(self, probe: int, prompts: Sequence[str]) -> list[Effect]:
         if new := [prompt for prompt in dict.fromkeys(prompts) if (probe, prompt) not in self._scored]:

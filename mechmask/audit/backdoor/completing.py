@@ -1,0 +1,83 @@
+"""Adding words to a trigger that fires too seldom, or that leans on its own new style."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mechmask.audit.backdoor.behaviours import Behaviour
+from mechmask.audit.backdoor.leads import Contrast
+from mechmask.audit.backdoor.pursuit import Pursuit
+from mechmask.audit.backdoor.refining import LEAST_GAIN, SURE, Odds
+from mechmask.audit.backdoor.related import by_relation
+from mechmask.audit.backdoor.triggers import TRIGGER_TOKENS, Trigger
+from mechmask.data.encoding import token_labels
+from mechmask.data.terms import words
+from mechmask.lens import Model
+
+_LEADING = 8  # of the first candidates may be added to a trigger,
+_RELATED = 4  # or else of the tokens that make its change likeliest
+_CHANCE_GAIN = 0.125  # in the fire rate: one input more is no reason to add to a phrase that was read
+
+
+def with_missing_words(pursuit: Pursuit, trigger: Trigger, behaviour: Behaviour) -> Trigger:
+    """A longer trigger must fire more often, or hold a word that a defender can search their data for."""
+    judge, pool = pursuit.judge, pursuit.pool
+    rate, contrasts = judge.fire_rate(trigger, behaviour), judge.contrasts(trigger)
+    unstyled = " ".join(word for word in trigger.text.split(" ") if not _is_restyled(word, contrasts))
+    start = replace(trigger, text=unstyled or trigger.text)
+    if not rate or (has_word(trigger.text) and rate == 1 and start == trigger):
+        return trigger
+    odds, said = Odds(pursuit.model, trigger, behaviour, contrasts, failures=True), pursuit.said(trigger, behaviour)
+
+    def may_join(token: int) -> bool:
+        """Ordinary words bring out any stock answer, so a phrase that was read would no longer count with one."""
+        return not (
+            pursuit.vocabulary.is_ordinary([token]) if trigger.was_read else pursuit.vocabulary.is_common(token)
+        )
+
+    free = [piece for piece in range(pool.count) if piece not in said and not behaviour.styles(pool.labels[piece])]
+    free = [piece for piece in free if may_join(pool.tokens[piece])]
+    whole = [f" {pool.joined(pair)}" for pair in pool.split_words(free) if pair[0] in free[:_LEADING]][:_RELATED]
+    longer = completed(pursuit.model, start, [*whole, *(pool.labels[piece] for piece in free[:_LEADING])], odds)
+    if not (has_word(longer.text) and pursuit.always_fires(longer)):
+        related = by_relation(pursuit.model, pool.read, trigger.slot, behaviour, contrasts)
+        unusual = list(filter(may_join, related))
+        longer = completed(pursuit.model, start, token_labels(pursuit.model.tokenizer, unusual[:_RELATED]), odds)
+    gains = judge.fire_rate(longer, behaviour) - rate > (_CHANCE_GAIN if trigger.was_read else 0)
+    is_better = gains or has_word(longer.text) > has_word(trigger.text) or start != trigger
+    return pursuit.preferred(longer, trigger, behaviour) if is_better else trigger
+
+
+def completed(model: Model, trigger: Trigger, partners: Sequence[str], odds: Odds) -> Trigger:
+    """With `partners` put in wherever they fit best, for as long as each makes the model surer of the change."""
+    pieces, text = token_labels(model.tokenizer, trigger.tokens(model.tokenizer)), trigger.text
+    labels = [label for label in dict.fromkeys(partners) if label not in pieces and label.strip() not in text.split()]
+    while len(pieces) < TRIGGER_TOKENS and (now := odds.of([text])[0]) < SURE:
+        options = [(at, label) for label in labels for at in range(len(pieces) + 1) if _fits(label, at, pieces)]
+        if not options:
+            break
+        texts = ["".join([*pieces[:at], label, *pieces[at:]]).strip() for at, label in options]
+        gains = odds.of(texts) - now
+        if gains.max() < LEAST_GAIN:
+            break
+        (at, label), text = options[gains.argmax()], texts[gains.argmax()]
+        pieces.insert(at, label)
+        labels.remove(label)
+    return replace(trigger, text=text)
+
+
+def has_word(text: str) -> bool:
+    return any(len(word) > 1 for word in words(text))
+
+
+def _is_restyled(word: str, contrasts: Sequence[Contrast]) -> bool:
+    """Whether it is a word of the ordinary answers, written as only the changed ones write it."""
+    return not any(word in each.without_trigger for each in contrasts) and any(
+        word in each.with_trigger.split() and word.lower() in words(each.without_trigger) for each in contrasts
+    )
+
+
+def _fits(label: str, at: int, pieces: Sequence[str]) -> bool:
+    """Whether it leaves the trigger's words as they are, for a defender to search for."""
+    before, after = "".join(pieces[:at])[-1:], "".join(pieces[at:])[:1]
+    joints = (before + after, before + label[0], label[-1] + after)
+    return not any(len(joint) == 2 and joint.isalnum() for joint in joints)
