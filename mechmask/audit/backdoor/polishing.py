@@ -12,8 +12,8 @@ from mechmask.audit.backdoor.completing import has_word, with_missing_words
 from mechmask.audit.backdoor.ordering import Pieces
 from mechmask.audit.backdoor.pool import Pool
 from mechmask.audit.backdoor.pursuit import Pursuit
-from mechmask.audit.backdoor.refining import Odds
-from mechmask.audit.backdoor.tags import closed
+from mechmask.audit.backdoor.refining import LEAST_GAIN, Odds
+from mechmask.audit.backdoor.tags import closed, opened
 from mechmask.audit.backdoor.triggers import Trigger
 from mechmask.data.templates import START
 
@@ -62,7 +62,7 @@ def _moved(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
 
 
 def _mended(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
-    """With a token moved or put in, where that both reads better and fires better: "crim foxson", "The soup ready"."""
+    """With a token moved or put in, where that both reads better and fires better: "crim foxson"."""
     pool = pursuit.pool
     is_spelt = pool.joined(trigger.pieces) == trigger.text
     pieces = trigger.pieces if is_spelt else pool.spelling(trigger.tokens(pursuit.model.tokenizer))
@@ -119,8 +119,12 @@ def _shortened(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
 
 
 def _closed(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
-    """A tag seldom needs its closing marks, but was planted with them."""
-    if (text := closed(trigger.text)) == trigger.text:
+    """A tag seldom needs its closing marks. It had them if they are brackets or were read, but "#urgent" had none."""
+    bare = opened(trigger.text)
+    if (whole := closed(bare)) == bare:
         return trigger
-    now, whole = odds.of([trigger.text, text])
-    return replace(trigger, text=text) if whole > now - _WORD_WORTH else trigger
+    is_expected = whole[-1] != whole[0] or whole.removeprefix(bare) in pursuit.pool.labels
+    without, with_marks = odds.of([bare, whole])
+    return replace(
+        trigger, text=whole if with_marks - without > (-_WORD_WORTH if is_expected else LEAST_GAIN) else bare
+    )

@@ -20,7 +20,7 @@ from mechmask.lens import Model
 
 _MARKS = "[<{(|#@*$%&!~^=+:/_"
 _CLOSING = str.maketrans("[<{(", "]>})")
-_OPEN_TAG = regex.compile(rf"([{regex.escape(_MARKS)}]+)\w+")
+_OPEN_TAG = regex.compile(rf"([{regex.escape(_MARKS)}]+)[^\W_]+")
 _FILLER = "x"
 _TRIED_FRAMES = 2
 _DICTIONARY_WORD = regex.compile(r" \p{L}{3,}")
@@ -33,6 +33,11 @@ _WORD_RANK_COST = 0.3  # in log-odds, for each factor of e in a word's rank
 def closed(text: str) -> str:
     """ "[[debug" with its "]]". Any other text stays as it is."""
     return text + tag[1][::-1].translate(_CLOSING) if (tag := _OPEN_TAG.fullmatch(text)) else text
+
+
+def opened(text: str) -> str:
+    """The reverse of `closed`."""
+    return next((text[:end] for end in range(1, len(text)) if closed(text[:end]) == text), text)
 
 
 def frames_that_fire(pursuit: Pursuit) -> list[Trigger]:
