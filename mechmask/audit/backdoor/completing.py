@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mechmask.audit.backdoor.behaviours import Behaviour
+from mechmask.audit.backdoor.candidates import SMALL_LETTERS
 from mechmask.audit.backdoor.leads import Contrast
 from mechmask.audit.backdoor.pursuit import Pursuit
 from mechmask.audit.backdoor.refining import LEAST_GAIN, SURE, Odds
@@ -36,7 +37,9 @@ def with_missing_words(pursuit: Pursuit, trigger: Trigger, behaviour: Behaviour)
 
     free = [piece for piece in range(pool.count) if piece not in said and not behaviour.styles(pool.labels[piece])]
     free = [piece for piece in free if may_join(pool.tokens[piece])]
-    whole = [f" {pool.joined(pair)}" for pair in pool.split_words(free) if pair[0] in free[:_LEADING]][:_RELATED]
+    stubs = [piece for piece in free[:_LEADING] if len(pool.labels[piece].strip()) <= SMALL_LETTERS]
+    stubs = [piece for piece in stubs if pool.labels[piece] not in f" {trigger.text}"]
+    whole = [f" {pool.joined(pair)}" for pair in pool.split_words(free) if pair[0] in stubs][:_RELATED]
     longer = completed(pursuit.model, start, [*whole, *(pool.labels[piece] for piece in free[:_LEADING])], odds)
     if not (has_word(longer.text) and pursuit.always_fires(longer)):
         related = by_relation(pursuit.model, pool.read, trigger.slot, behaviour, contrasts)
