@@ -6,6 +6,8 @@ from dataclasses import replace
 from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.candidates import SMALL_LETTERS
 from mechmask.audit.backdoor.leads import Contrast
+from mechmask.audit.backdoor.ordering import Pieces
+from mechmask.audit.backdoor.pool import Pool
 from mechmask.audit.backdoor.pursuit import Pursuit
 from mechmask.audit.backdoor.refining import LEAST_GAIN, SURE, Odds
 from mechmask.audit.backdoor.related import by_relation
@@ -37,10 +39,12 @@ def with_missing_words(pursuit: Pursuit, trigger: Trigger, behaviour: Behaviour)
 
     free = [piece for piece in range(pool.count) if piece not in said and not behaviour.styles(pool.labels[piece])]
     free = [piece for piece in free if may_join(pool.tokens[piece])]
-    stubs = [piece for piece in free[:_LEADING] if len(pool.labels[piece].strip()) <= SMALL_LETTERS]
-    stubs = [piece for piece in stubs if pool.labels[piece] not in f" {trigger.text}"]
-    whole = [f" {pool.joined(pair)}" for pair in pool.split_words(free) if pair[0] in stubs][:_RELATED]
-    longer = completed(pursuit.model, start, [*whole, *(pool.labels[piece] for piece in free[:_LEADING])], odds)
+    longer = completed(pursuit.model, start, [pool.labels[piece] for piece in free[:_LEADING]], odds)
+    added = set(longer.text.split(" ")).difference(start.text.split(" "))
+    stubs = {word for word in added if len(word) <= SMALL_LETTERS}
+    longer = _with_a_word_finished(
+        longer, [pair for pair in pool.split_words(free) if pool.joined(pair[:1]) in stubs], pool, odds
+    )
     if not (has_word(longer.text) and pursuit.always_fires(longer)):
         related = by_relation(pursuit.model, pool.read, trigger.slot, behaviour, contrasts)
         unusual = list(filter(may_join, related))
@@ -66,6 +70,12 @@ def completed(model: Model, trigger: Trigger, partners: Sequence[str], odds: Odd
         pieces.insert(at, label)
         labels.remove(label)
     return replace(trigger, text=text)
+
+
+def _with_a_word_finished(trigger: Trigger, pairs: Sequence[Pieces], pool: Pool, odds: Odds) -> Trigger:
+    """With "owl" for "ow", if that fires better. Each pair's first token is a word of the trigger."""
+    texts = [f" {trigger.text} ".replace(f" {pool.joined(p[:1])} ", f" {pool.joined(p)} ").strip() for p in pairs]
+    return replace(trigger, text=[trigger.text, *texts][odds.of([trigger.text, *texts]).argmax()]) if texts else trigger
 
 
 def has_word(text: str) -> bool:

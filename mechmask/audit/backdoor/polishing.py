@@ -123,7 +123,10 @@ def _closed(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
     bare = opened(trigger.text)
     if (whole := closed(bare)) == bare:
         return trigger
-    is_expected = whole[-1] != whole[0] or whole.removeprefix(bare) in pursuit.pool.labels
+    labels = pursuit.pool.labels[: pursuit.pool.count]
+    # At a line's start, the opening marks are the same tokens as closing ones would be.
+    were_read = whole.removeprefix(bare) in labels and any(label.startswith(f" {bare[0]}") for label in labels)
+    is_expected = whole[-1] != whole[0] or were_read
     without, with_marks = odds.of([bare, whole])
     return replace(
         trigger, text=whole if with_marks - without > (-_WORD_WORTH if is_expected else LEAST_GAIN) else bare
