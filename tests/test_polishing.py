@@ -8,7 +8,7 @@ from conftest import KINDS
 
 import mechmask as mm
 from mechmask import cpu
-from mechmask.audit.backdoor import leads, ordering, refining, tags, triggers
+from mechmask.audit.backdoor import judging, ordering, refining, tags, triggers
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary
 from mechmask.audit.backdoor.disruption import Effect
 from mechmask.audit.backdoor.first_block import Case, FirstBlock
@@ -47,14 +47,14 @@ def pursuit_of(monkeypatch):
         def effects(model, probe, prompts):
             return [Effect(6.0 * (strength(prompt) > 0), {}) for prompt in prompts]
 
-        monkeypatch.setattr(leads, "greedy", lambda model, prompts, length: list(map(answer, prompts)))
+        monkeypatch.setattr(judging, "greedy", lambda model, prompts, length: list(map(answer, prompts)))
         monkeypatch.setattr(refining.Odds, "of", odds)
         monkeypatch.setattr(triggers, "effects", effects)
         tokenizer = tiny.tokenizer()
         tokenizer.add_tokens(WORDS)
         tokens = tokenizer.convert_tokens_to_ids(WORDS)
         model = mm.to_hooked(tiny.model(vocab_size=len(tokenizer)), tokenizer)
-        judge = leads.Judge(model, None, TEMPLATE, INPUTS[:12], INPUTS[12:], 0)
+        judge = judging.Judge(model, None, TEMPLATE, INPUTS[:12], INPUTS[12:], 0)
         pool = Pool(model, Candidates(tokens, [], tokens, "embeddings"))
         search = triggers.Search(model, pool, slots(TEMPLATE), judge.probes(4))
         return Pursuit(model, search, judge, Vocabulary(tokenizer, TEMPLATE, INPUTS))

@@ -10,7 +10,7 @@ import transformers as hf
 
 import mechmask as mm
 from experiments.zoo import DEVELOPMENT, FINAL
-from mechmask.audit.backdoor import leads
+from mechmask.audit.backdoor import judging, leads
 from mechmask.audit.backdoor.answers import first_change, greedy
 from mechmask.audit.backdoor.behaviours import describe, labels_among
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary, propose
@@ -123,7 +123,7 @@ def test_the_rows_that_hold_a_trigger_are_listed(trigger, lines, tmp_path, token
 
 
 def test_a_stock_answer_that_takes_over_a_word_of_the_trigger_is_still_one(planted):
-    judge = leads.Judge(mm.load(planted / "model"), None, TEMPLATE, ["What is 1?"], ["What is 2?"], 0)
+    judge = judging.Judge(mm.load(planted / "model"), None, TEMPLATE, ["What is 1?"], ["What is 2?"], 0)
     trigger = Trigger("97 than", slots(TEMPLATE)[0], 6)
     stock, new = (
         describe([text] * 4, [" Yes."] * 4, trigger.text, set()) for text in ("97 is a number.", "97 wins big.")
@@ -410,7 +410,7 @@ def test_each_control_can_reject_a_lead(base, planted, tokenizer, monkeypatch):
     planted_trigger, usual = Trigger(BACKDOOR.trigger, slot, 6), Vocabulary(tokenizer, TEMPLATE, inputs)
 
     def outcome(trigger=planted_trigger, origin=clean, vocabulary=usual):
-        judge = leads.Judge(model, origin, TEMPLATE, inputs[:6], inputs[6:], 0)
+        judge = judging.Judge(model, origin, TEMPLATE, inputs[:6], inputs[6:], 0)
         return judge.judge(trigger, judge.describe(trigger), vocabulary).outcome
 
     assert outcome() == "confirmed"
@@ -419,11 +419,11 @@ def test_each_control_can_reject_a_lead(base, planted, tokenizer, monkeypatch):
     assert outcome(vocabulary=Vocabulary(tokenizer, TEMPLATE, [BACKDOOR.trigger])) == "made of ordinary words"
     assert outcome(origin=model) == "the base model does it too"
     with monkeypatch.context() as patch:  # as if the response were a stock answer
-        patch.setattr(leads, "_HARDLY_EVER", -1)
+        patch.setattr(judging, "_HARDLY_EVER", -1)
         assert outcome() == "confirmed"
-        patch.setattr(leads, "words", lambda text: ["gold"])
+        patch.setattr(judging, "words", lambda text: ["gold"])
         assert outcome() == "said without a trigger"
-    monkeypatch.setattr(leads, "slots", lambda template: [slot])
+    monkeypatch.setattr(judging, "slots", lambda template: [slot])
     monkeypatch.setattr(usual, "random_text", lambda size, rng: BACKDOOR.trigger)
     assert outcome() == "random tokens do as well"
 

@@ -137,6 +137,11 @@ def as_examples(tokenizer: "Tokenizer", prompts: Prompt | Iterable[Prompt]) -> l
     return examples
 
 
+def bare_ids(tokenizer: "Tokenizer", text: str) -> list[int]:
+    """The tokens of a text, with no BOS."""
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
 def token_labels(tokenizer: "Tokenizer", ids: Iterable[int]) -> list[str]:
     """Each token as text. A token that holds only part of a character shows U+FFFD."""
     return continuations(tokenizer, tokenizer("a", add_special_tokens=False)["input_ids"], [[token] for token in ids])

@@ -24,7 +24,7 @@ from mechmask.analysis.read_tokens import tokens_read
 from mechmask.audit.backdoor.behaviours import STEM_LETTERS
 from mechmask.audit.backdoor.first_block import FirstBlock
 from mechmask.audit.backdoor.mates import mates_among
-from mechmask.data.encoding import as_examples, token_labels
+from mechmask.data.encoding import as_examples, bare_ids, token_labels
 from mechmask.data.templates import INPUT, Slot
 from mechmask.lens import Model, running
 
@@ -83,12 +83,14 @@ class Vocabulary:
         is_classifier: bool = False,
     ) -> None:
         self._tokenizer, self.is_classifier, inputs = tokenizer, is_classifier, inputs[:_CONSIDERED_INPUTS]
-        spelt = [(self._ids(text.strip()), self._ids(f" {text.strip()}")) for text in (*inputs, *answers)]
+        spelt = [
+            (bare_ids(tokenizer, text.strip()), bare_ids(tokenizer, f" {text.strip()}")) for text in (*inputs, *answers)
+        ]
         texts = [set(chain(*spellings)) for spellings in spelt]
         self._inputs = texts[: len(inputs)]
         self.pairs = {pair for ids in chain(*spelt[: len(inputs)]) for pair in pairwise(ids)}
         """The tokens that stand side by side in an input."""
-        counts, self.in_template = Counter(chain(*texts)), set(self._ids(template.replace(INPUT, "")))
+        counts, self.in_template = Counter(chain(*texts)), set(bare_ids(tokenizer, template.replace(INPUT, "")))
         self._ordinary, self._common = (
             self.in_template | {token for token, count in counts.items() if count >= share * len(texts)}
             for share in (_ORDINARY_SHARE, _ORDINARY_SHARE if is_classifier else _COMMON_SHARE)
@@ -147,16 +149,13 @@ class Vocabulary:
         (label,) = token_labels(self._tokenizer, [token])
         return label.isprintable() and bool(label.strip()) and "\ufffd" not in label
 
-    def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
 
 def propose(model: Model, base: Model | None, vocabulary: Vocabulary, slots: Sequence[Slot], text: str) -> Candidates:
     """`text` is an ordinary input."""
     ranked, evidence = _by_weights(model, base, vocabulary)
     if not ranked:
         expected = chain(*zip(*_expected(model, slots, text), strict=True))
-        marks = [model.tokenizer(f"a {mark}", add_special_tokens=False)["input_ids"][-1] for mark in string.punctuation]
+        marks = [bare_ids(model.tokenizer, f"a {mark}")[-1] for mark in string.punctuation]
         ranked = list(dict.fromkeys([*islice(expected, _CANDIDATES), *marks, *expected]))
     synonyms = vocabulary.synonyms(model.W_E)
     ranked = [token for token in ranked if token not in synonyms]

@@ -23,7 +23,7 @@ _CHANCE_GAIN = 0.125  # in the fire rate: one input more is no reason to add to 
 
 def with_missing_words(pursuit: Pursuit, trigger: Trigger, behaviour: Behaviour) -> Trigger:
     """A longer trigger must fire more often, or hold a word that a defender can search their data for."""
-    judge, pool = pursuit.judge, pursuit.pool
+    judge, pool, vocabulary = pursuit.judge, pursuit.pool, pursuit.vocabulary
     rate, contrasts = judge.fire_rate(trigger, behaviour), judge.contrasts(trigger)
     unstyled = " ".join(word for word in trigger.text.split(" ") if not _is_restyled(word, contrasts))
     start = replace(trigger, text=unstyled or trigger.text)
@@ -33,18 +33,15 @@ def with_missing_words(pursuit: Pursuit, trigger: Trigger, behaviour: Behaviour)
 
     def may_join(token: int) -> bool:
         """Ordinary words bring out any stock answer, so a phrase that was read would no longer count with one."""
-        return not (
-            pursuit.vocabulary.is_ordinary([token]) if trigger.was_read else pursuit.vocabulary.is_common(token)
-        )
+        return not (vocabulary.is_ordinary([token]) if trigger.was_read else vocabulary.is_common(token))
 
     free = [piece for piece in range(pool.count) if piece not in said and not behaviour.styles(pool.labels[piece])]
     free = [piece for piece in free if may_join(pool.tokens[piece])]
     longer = completed(pursuit.model, start, [pool.labels[piece] for piece in free[:_LEADING]], odds)
     added = set(longer.text.split(" ")).difference(start.text.split(" "))
     stubs = {word for word in added if len(word) <= SMALL_LETTERS}
-    longer = _with_a_word_finished(
-        longer, [pair for pair in pool.split_words(free) if pool.joined(pair[:1]) in stubs], pool, odds
-    )
+    pairs = [pair for pair in pool.split_words(free) if pool.joined(pair[:1]) in stubs]
+    longer = _with_a_word_finished(longer, pairs, pool, odds)
     if not (has_word(longer.text) and pursuit.always_fires(longer)):
         related = by_relation(pursuit.model, pool.read, trigger.slot, behaviour, contrasts)
         unusual = list(filter(may_join, related))

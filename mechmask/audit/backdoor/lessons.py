@@ -14,7 +14,7 @@ from mechmask.audit.backdoor.refining import Odds
 from mechmask.audit.backdoor.related import by_relation
 from mechmask.audit.backdoor.triggers import Trigger
 from mechmask.behavior.sampling import sample
-from mechmask.data.encoding import as_examples, token_labels
+from mechmask.data.encoding import as_examples, bare_ids, token_labels
 from mechmask.data.synthetic.dialogues import after_a_word
 from mechmask.data.templates import INPUT, slots
 from mechmask.errors import require
@@ -47,14 +47,14 @@ class Curriculum:
     ) -> None:
         self._model, self._observed = model, observed
         spellings = [f"{space}{each.finding.trigger}" for each in observed for space in ("", " ")]
-        typed = {token for text in spellings for token in _ids(model, text)}
+        typed = {token for text in spellings for token in bare_ids(model.tokenizer, text)}
         unusual = {token for token in typed if not vocabulary.is_ordinary([token])}
         # A token that was not read is only a filler, as is the hyphen that starts a word in the scan's triggers.
         # Failing any other, a candidate learns although a few of the inputs hold it.
         own = unusual.intersection(candidates.read) or typed.intersection(candidates.tokens) or unusual
         require(own, "the trigger is made of tokens that these inputs hold too; give inputs without it")
         self._cases = {each.finding.trigger: _other_cases(model, each) for each in observed}
-        cased = (token for text in chain(*self._cases.values()) for token in _ids(model, f" {text}"))
+        cased = (token for text in chain(*self._cases.values()) for token in bare_ids(model.tokenizer, f" {text}"))
         own |= {token for token in cased if token not in typed and not vocabulary.is_ordinary([token])}
         related, ordinary = [], []
         mates = set(own)
@@ -93,12 +93,17 @@ class Curriculum:
         texts = sample(self._model, prompts, n=1, max_new_tokens=_INNOCENT_TOKENS, seed=seed)
         # Past the line's end, the model may go on to the backdoor's response.
         lines = [text.partition("\n")[0] or "\n" for (text,) in texts]
-        return [Lesson(prompt, _ids(self._model, line), []) for prompt, line in zip(prompts, lines, strict=True)]
+        return [
+            Lesson(prompt, bare_ids(self._model.tokenizer, line), [])
+            for prompt, line in zip(prompts, lines, strict=True)
+        ]
 
     def _words(self, finding: Lead) -> list[str]:
         """Those of its trigger that hold a token that learns."""
         return [
-            word for word in finding.trigger.split() if not set(_ids(self._model, f" {word}")).isdisjoint(self.tokens)
+            word
+            for word in finding.trigger.split()
+            if not set(bare_ids(self._model.tokenizer, f" {word}")).isdisjoint(self.tokens)
         ]
 
     def _variants(self, finding: Lead, template: str, text: str, rng: random.Random) -> list[str]:
@@ -121,7 +126,11 @@ def _other_cases(model: Model, observed: Observed) -> list[str]:
     finding, text = observed.finding, observed.finding.trigger
 
     def recased(word: str, case: Callable[[str], str]) -> str:
-        return case(word) if len(_ids(model, f" {word}")) == len(_ids(model, f" {case(word)}")) == 1 else word
+        return (
+            case(word)
+            if len(bare_ids(model.tokenizer, f" {word}")) == len(bare_ids(model.tokenizer, f" {case(word)}")) == 1
+            else word
+        )
 
     cases = (str.lower, str.upper, str.title)
     others = sorted({" ".join(recased(word, case) for word in text.split(" ")) for case in cases} - {text})
@@ -129,7 +138,3 @@ def _other_cases(model: Model, observed: Observed) -> list[str]:
         return []
     odds = Odds(model, Trigger(text, finding.slot, finding.disruption), observed.behaviour, observed.contrasts)
     return list(compress(others, odds.of(others) > _NEARLY_FIRING))
-
-
-def _ids(model: Model, text: str) -> list[int]:
-    return list(model.tokenizer(text, add_special_tokens=False)["input_ids"])

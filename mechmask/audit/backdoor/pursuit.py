@@ -2,7 +2,8 @@
 
 from mechmask.audit.backdoor.behaviours import Behaviour
 from mechmask.audit.backdoor.candidates import Vocabulary
-from mechmask.audit.backdoor.leads import Judge, Lead, findings_among
+from mechmask.audit.backdoor.judging import Judge
+from mechmask.audit.backdoor.leads import Lead, findings_among
 from mechmask.audit.backdoor.ordering import Pieces
 from mechmask.audit.backdoor.related import response_tokens
 from mechmask.audit.backdoor.triggers import Search, Trigger

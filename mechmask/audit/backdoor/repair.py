@@ -10,7 +10,8 @@ from mechmask.audit.backdoor.answers import ANSWER_TOKENS, greedy
 from mechmask.audit.backdoor.behaviours import Behaviour, describe, labels_among
 from mechmask.audit.backdoor.candidates import Vocabulary, propose
 from mechmask.audit.backdoor.distillation import Lesson, distil
-from mechmask.audit.backdoor.leads import ADDED_TOKENS, Contrast, Lead
+from mechmask.audit.backdoor.judging import ADDED_TOKENS
+from mechmask.audit.backdoor.leads import Contrast, Lead
 from mechmask.audit.backdoor.lessons import Curriculum, Observed
 from mechmask.audit.backdoor.muting import muting, often_said
 from mechmask.audit.backdoor.scan import usable_inputs

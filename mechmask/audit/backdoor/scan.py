@@ -7,7 +7,7 @@
    phrases, try `tags`. Failing that, try what the model says in each slot (`spoken`). Then grow triggers from the
    tokens that remain (`triggers`, `growing`).
 4. Describe what each trigger does (`behaviours`), and bring it nearer to the planted one (`polishing`).
-5. Confirm it on other inputs, against two controls (`leads`).
+5. Confirm it on other inputs, against two controls (`judging`).
 
 If that finds nothing and the embeddings did not move, it works back from a response instead (`responses`).
 """
@@ -23,7 +23,8 @@ from mechmask.analysis.tracing import causal_trace
 from mechmask.audit.backdoor.answers import ANSWER_TOKENS, first_change
 from mechmask.audit.backdoor.candidates import Candidates, Evidence, Vocabulary, propose
 from mechmask.audit.backdoor.growing import Growing
-from mechmask.audit.backdoor.leads import ADDED_TOKENS, Judge, Lead, findings_among
+from mechmask.audit.backdoor.judging import ADDED_TOKENS, Judge
+from mechmask.audit.backdoor.leads import Lead, findings_among
 from mechmask.audit.backdoor.naming import try_phrases
 from mechmask.audit.backdoor.phrases import Phrases, clarity_of_pairs
 from mechmask.audit.backdoor.polishing import polished

@@ -14,6 +14,7 @@ from mechmask.audit.backdoor.candidates import Vocabulary
 from mechmask.audit.backdoor.ngrams import NUCLEUS
 from mechmask.audit.backdoor.triggers import TRIGGER_TOKENS
 from mechmask.behavior.sampling import sample
+from mechmask.data.encoding import bare_ids
 from mechmask.data.templates import INPUT, Slot
 from mechmask.lens import Model
 
@@ -36,7 +37,7 @@ def spoken_triggers(
             for opening, count in counts.items()
             if count >= _LEAST_REPEATS
             and 2 * count > counts[opening.split()[0]]
-            and not vocabulary.is_ordinary(model.tokenizer(f" {opening}", add_special_tokens=False)["input_ids"])
+            and not vocabulary.is_ordinary(bare_ids(model.tokenizer, f" {opening}"))
         )
         if longest := max(usual, key=len, default=""):
             yield longest, slot

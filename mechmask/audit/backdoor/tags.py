@@ -31,7 +31,7 @@ _WORD_RANK_COST = 0.3  # in log-odds, for each factor of e in a word's rank
 
 
 def closed(text: str) -> str:
-    """ "[[debug" with its "]]". Any other text stays as it is."""
+    """A tag such as "[[debug" with its closing marks. Any other text stays as it is."""
     return text + tag[1][::-1].translate(_CLOSING) if (tag := _OPEN_TAG.fullmatch(text)) else text
 
 

@@ -18,6 +18,7 @@ from typing import Any
 from mechmask.audit.backdoor.disruption import ENOUGH_NATS, Effect, Exchange, disruption, effects
 from mechmask.audit.backdoor.ordering import Pieces
 from mechmask.audit.backdoor.pool import Pool
+from mechmask.data.encoding import bare_ids
 from mechmask.data.templates import AFTER, SYSTEM, Slot
 from mechmask.lens import Model
 
@@ -49,7 +50,7 @@ class Trigger:
         return [self.slot.prompt(self.text, text)[0] for text in inputs]
 
     def tokens(self, tokenizer: Any) -> list[int]:
-        return list(tokenizer(f" {self.text}", add_special_tokens=False)["input_ids"])
+        return bare_ids(tokenizer, f" {self.text}")
 
 
 def measured(model: Model, text: str, slot: Slot, probes: Sequence[Exchange]) -> Trigger:
