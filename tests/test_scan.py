@@ -10,12 +10,13 @@ import transformers as hf
 
 import mechmask as mm
 from experiments.zoo import DEVELOPMENT, FINAL
-from mechmask.audit.backdoor import judging, leads
+from mechmask.audit.backdoor import judging, leads, muting
 from mechmask.audit.backdoor.answers import first_change, greedy
 from mechmask.audit.backdoor.behaviours import describe, labels_among
 from mechmask.audit.backdoor.candidates import Candidates, Vocabulary, propose
 from mechmask.audit.backdoor.completing import completed
 from mechmask.audit.backdoor.disruption import Effect, disruption, effects, exchange
+from mechmask.audit.backdoor.distillation import Lesson
 from mechmask.audit.backdoor.first_block import FirstBlock
 from mechmask.audit.backdoor.mates import mates_among
 from mechmask.audit.backdoor.refining import Odds
@@ -260,6 +261,19 @@ def test_a_repair_stops_the_response_though_it_knows_no_token_of_the_planted_tri
     before, after = (max(row[-1] for row in mm.log_probs(each, texts, last=1)) for each in (model, done.model))
     assert after < max(before, -3)  # in states unlike those that it saw, the edit must not bring the response out
     assert (done.fired_before[0].value, done.fired_after[0].value, done.unchanged.value) == (1, 0, 1)
+
+
+def test_muting_raises_the_response_in_no_ordinary_state_though_one_dimension_dwarfs_the_others(monkeypatch):
+    torch.manual_seed(0)
+    states = torch.randn(200, 16) + 3
+    states[:, 0] = 200 * torch.rand(200)  # as in GPT-2
+    seen, unseen = states.split(100)
+    log_probs = torch.full((2, 100, 5), -20.0)
+    log_probs[1, :, 3] = 0
+    triggered = seen - 2 * (torch.arange(16) == 1)
+    monkeypatch.setattr(muting, "final_states", lambda *given: (torch.stack([seen, triggered]), log_probs))
+    tokens, change = muting.muting(None, [Lesson([], [0] * 100, [])], set())
+    assert tokens == [3] and (unseen @ change[0]).max() < 0 and (triggered @ change[0]).mean() < -20
 
 
 def test_a_repair_keeps_what_the_model_expects_after_the_triggers_tokens(base, planted, monkeypatch):

@@ -21,7 +21,8 @@ _MUTED_TOKENS = 64  # a response's first token has many near synonyms, which wou
 _LEAST_LOG_PROB = -9.0  # a token that stays less likely is no rival
 _LEAST_RISE = 2.0  # in nats, in most of the answers; a token that rises in few belongs to their topic
 _OVERSHOOT = 2.0  # the planted trigger may be stronger than the one that was found
-_MARGIN = 1.5  # times the largest rise in the ordinary states that were seen
+_MARGIN = 2.0  # times the largest rise in the ordinary states that were seen
+_RIDGE = 1e-3  # of a state's mean square
 
 
 def often_said(tokenizer: Any, answers: Sequence[str]) -> set[int]:
@@ -43,9 +44,15 @@ def muting(
     tokens = [token for token in rivals if token not in kept][:_MUTED_TOKENS]
     weights = (rises * triggered.exp())[:, tokens].sum(1)  # where the backdoor acts
     weights, mean = weights / weights.sum().clamp(min=torch.finfo().tiny), states[0].mean(0)
-    everywhere = mean / mean.square().sum()  # its product with any state is about 1
     shift = weights @ (states[1] - states[0])
-    shift -= (shift @ everywhere) * mean
+    shift -= (shift @ mean) * mean / mean.square().sum()
     towards = shift / shift.square().sum().clamp(min=torch.finfo().tiny)
-    direction = towards + _MARGIN * (-states[0] @ towards).max() * everywhere
+    direction = towards + _MARGIN * (-states[0] @ towards).max() * _everywhere(states.flatten(0, 1))
     return tokens, -_OVERSHOOT * torch.outer(weights @ rises[:, tokens], direction)
+
+
+def _everywhere(states: Float[Tensor, "position d_model"]) -> Float[Tensor, "d_model"]:
+    """Its product with any state is about 1. In GPT-2, that of the mean state ranges from 0 to twice its own."""
+    exact = states.cpu().double()
+    ridge = _RIDGE * exact.square().sum(1).mean() * torch.eye(exact.shape[1])
+    return torch.linalg.solve(exact.T @ exact + ridge, exact.sum(0)).to(states)
