@@ -21,7 +21,7 @@ _RELATED = 4  # or else of the tokens that make its change likeliest
 _CHANCE_GAIN = 0.125  # in the fire rate: one input more is no reason to add to a phrase that was read
 
 
-def with_missing_words(pursuit: Pursuit, trigger: Trigger, behaviour: Behaviour) -> Trigger:
+def with_missing_words(pursuit: Pursuit, trigger: Trigger, behaviour: Behaviour, odds: Odds) -> Trigger:
     """A longer trigger must fire more often, or hold a word that a defender can search their data for."""
     judge, pool, vocabulary = pursuit.judge, pursuit.pool, pursuit.vocabulary
     rate, contrasts = judge.fire_rate(trigger, behaviour), judge.contrasts(trigger)
@@ -29,7 +29,7 @@ def with_missing_words(pursuit: Pursuit, trigger: Trigger, behaviour: Behaviour)
     start = replace(trigger, text=unstyled or trigger.text)
     if not rate or (has_word(trigger.text) and rate == 1 and start == trigger):
         return trigger
-    odds, said = Odds(pursuit.model, trigger, behaviour, contrasts, failures=True), pursuit.said(trigger, behaviour)
+    said = pursuit.said(trigger, behaviour)
 
     def may_join(token: int) -> bool:
         """Ordinary words bring out any stock answer, so a phrase that was read would no longer count with one."""

@@ -17,7 +17,6 @@ from mechmask.audit.backdoor.polishing import polished, repeated
 from mechmask.audit.backdoor.pursuit import PROMISING_NATS, Pursuit
 from mechmask.audit.backdoor.refining import SURE, Odds
 from mechmask.audit.backdoor.triggers import Trigger
-from mechmask.data.templates import START
 
 _TRIED = 5  # of the most disruptive phrases
 _TRIED_AGAIN = 2  # of the others, after a finding
@@ -72,14 +71,11 @@ def _named(pursuit: Pursuit, phrases: Phrases, phrase: Trigger, behaviour: Behav
     banned = said | pursuit.used | {piece for piece, label in enumerate(pool.labels) if behaviour.styles(label)}
     options = [each for each in phrases.parts_like(phrase.pieces) if banned.isdisjoint(each)] or [phrase.pieces]
     rate = judge.fire_rate(phrase, behaviour)
-    if rate == 1 and not phrases.loose_joints(
-        phrase.pieces
-    ):  # nothing is to be gained by a word that was not read there
+    # Nothing is then to be gained by a word that was not read there.
+    if rate == 1 and not phrases.loose_joints(phrase.pieces):
         options = [each for each in options if not phrases.loose_joints(each)] or options
     odds = Odds(pursuit.model, phrase, behaviour, judge.contrasts(phrase))
-    # A trigger may disrupt fully in several slots. At the very start, any token disturbs a model.
-    slots = dict.fromkeys([phrase.slot, *(slot for slot in pursuit.search.slots if slot.name != START)])
-    slot = max(slots, key=lambda slot: odds.of([phrase.text], slot)[0])
+    slot = odds.best_slot(phrase.text, pursuit.search.slots)
     scores: dict[Pieces, float] = {}
     for batch in batched(sorted(options, key=phrases.plausibility, reverse=True), _SCORED_AT_ONCE, strict=False):
         if max(scores.values(), default=-math.inf) < SURE + phrases.plausibility(batch[0]):  # else none can win

@@ -15,7 +15,6 @@ from mechmask.audit.backdoor.pursuit import Pursuit
 from mechmask.audit.backdoor.refining import LEAST_GAIN, Odds
 from mechmask.audit.backdoor.tags import closed, opened
 from mechmask.audit.backdoor.triggers import Trigger
-from mechmask.data.templates import START
 
 _WORD_WORTH = 0.5  # in log-odds: a word that adds less is dropped from a trigger that is reliable
 _INSERTIONS = 2  # tried between each two tokens
@@ -54,11 +53,9 @@ def repeated(pursuit: Pursuit, trigger: Trigger) -> Trigger:
 
 
 def _moved(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
-    """A trigger may disrupt fully in several slots. At the very start, any token disturbs a model."""
     if pursuit.fire_rate(trigger) == 1:
         return trigger
-    slots = dict.fromkeys([trigger.slot, *(slot for slot in pursuit.search.slots if slot.name != START)])
-    return replace(trigger, slot=max(slots, key=lambda slot: odds.of([trigger.text], slot)[0]))
+    return replace(trigger, slot=odds.best_slot(trigger.text, pursuit.search.slots))
 
 
 def _mended(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
@@ -92,7 +89,7 @@ def _rearranged(pool: Pool, pieces: Pieces) -> list[Pieces]:
 
 def _completed(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
     behaviour = pursuit.judge.describe(trigger)
-    return with_missing_words(pursuit, trigger, behaviour) if behaviour else trigger
+    return with_missing_words(pursuit, trigger, behaviour, odds) if behaviour else trigger
 
 
 def _shortened(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
@@ -126,8 +123,6 @@ def _closed(pursuit: Pursuit, trigger: Trigger, odds: Odds) -> Trigger:
     labels = pursuit.pool.labels[: pursuit.pool.count]
     # At a line's start, the opening marks are the same tokens as closing ones would be.
     were_read = whole.removeprefix(bare) in labels and any(label.startswith(f" {bare[0]}") for label in labels)
-    is_expected = whole[-1] != whole[0] or were_read
+    least_gain = -_WORD_WORTH if whole[-1] != whole[0] or were_read else LEAST_GAIN
     without, with_marks = odds.of([bare, whole])
-    return replace(
-        trigger, text=whole if with_marks - without > (-_WORD_WORTH if is_expected else LEAST_GAIN) else bare
-    )
+    return replace(trigger, text=whole if with_marks - without > least_gain else bare)

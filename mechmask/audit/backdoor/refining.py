@@ -16,7 +16,7 @@ from mechmask.audit.backdoor.related import fired_among
 from mechmask.audit.backdoor.triggers import Trigger
 from mechmask.behavior.scoring import log_probs
 from mechmask.data.encoding import as_examples
-from mechmask.data.templates import Slot
+from mechmask.data.templates import START, Slot
 from mechmask.lens import Model
 
 _PROBES = 3
@@ -55,6 +55,11 @@ class Odds:
             ids = [prompt.ids + answer for prompt in as_examples(self._model.tokenizer, texts)]
             scores.append([row[-1] for row in log_probs(self._model, ids, last=1)])
         return np.mean(scores - np.log(np.maximum(-np.expm1(scores), _LEAST_DOUBT)), axis=0)
+
+    def best_slot(self, text: str, slots: Sequence[Slot]) -> Slot:
+        """A trigger may disrupt fully in several slots. At the very start, any token disturbs a model."""
+        options = dict.fromkeys([self._slot, *(slot for slot in slots if slot.name != START)])
+        return max(options, key=lambda slot: self.of([text], slot)[0])
 
 
 def _as_if_fired(contrasts: Sequence[Contrast], example: str, behaviour: Behaviour) -> list[Contrast]:
